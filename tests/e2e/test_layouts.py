@@ -57,9 +57,11 @@ CONTROLS = {
     "padded": {"pad_to_multiple_of": 25},
 }
 CASES = EVERYWHERE | SPECIAL | {name: {"keys": keys} for name, keys in CONTROLS.items()} | {"hybrid": {"model": "lfm2"}}
+CASES["float32 router"] = {"model": "glm4_moe", "dtype": "bfloat16", "shape": {"dtype": "bfloat16"}}
 PAIRS = [(layout, case) for layout in LAYOUTS for case in EVERYWHERE]
 PAIRS += [(layout, case) for layout in ("3 sharded", "2 context") for case in SPECIAL] + [("2 sharded", "hybrid")]
 PAIRS += [(layout, case) for layout in ("2 sharded", "2 context") for case in CONTROLS]
+PAIRS += [("2 sharded", "float32 router")]
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +99,7 @@ def results_on(arguments, tmp_path_factory):
 @pytest.mark.parametrize(("layout", "case"), PAIRS)
 def test_the_update_equals_that_of_one_process(layout, case, arguments, results_on):
     expected, actual = run_case(processes=1, **arguments(case, {})), results_on(LAYOUTS[layout][0])[layout, case]
-    tolerance = 0.03 if case == "bf16" else 1e-4
+    tolerance = 0.03 if "dtype" in CASES[case] else 1e-4
     if case == "all masked":
         assert not actual["change"].any()
     else:
@@ -113,3 +115,12 @@ def test_the_update_equals_that_of_one_process(layout, case, arguments, results_
 )
 def test_policy_and_reference_are_sharded_as_asked(layout, share, results_on):
     assert results_on(LAYOUTS[layout][0])[layout, "full grpo"]["share_held"] == pytest.approx(share, abs=0.01)
+
+
+def test_a_router_that_the_model_keeps_in_float32_is_gathered_in_float32(results_on):
+    assert results_on(2)["2 sharded", "float32 router"]["router_dtypes"] == {"torch.float32"}
+
+
+@pytest.mark.parametrize("layout", ["2 context x 2 sharded", "2 replicated x 2 sharded"])
+def test_every_group_of_processes_has_the_configs_timeout(layout, results_on):
+    assert results_on(4)[layout, "full grpo"]["timeouts"] == {777}

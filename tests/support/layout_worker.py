@@ -1,6 +1,7 @@
 """Under torchrun: make one update for each of a list of cases, and store what it did."""
 
 import sys
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -21,11 +22,15 @@ REWARDS = [[(1, 0), (0, 10), (0, 3), (1, 1)], [(0, 2), (None, 1), (1, 7), (0, 0)
 def run_case(keys, processes, unmasked=None, dtype="float32"):
     """`unmasked`: mask all rollouts but this many."""
     trl = {"reward_funcs": ["a.a", "b.b"], "reward_weights": [2, 1], "beta": 0.1, "mask_truncated_completions": True}
-    config = make_config(**{"pack_length": 48} | keys | {"trl": trl | keys.get("trl", {})})
-    world = World(make_layout(config, processes))
+    config = make_config(**{"pack_length": 48, "ddp_timeout": 777} | keys | {"trl": trl | keys.get("trl", {})})
+    world = World(make_layout(config, processes), timeout=timedelta(seconds=config.ddp_timeout))
     learner = make_learner(config, Hardware(torch.device("cpu"), getattr(torch, dtype)), world)
     policy = learner.policy
     perturb(policy)
+    router_dtypes = set()
+    for name, layer in policy.named_modules():
+        if name.endswith("mlp.gate"):
+            layer.register_forward_pre_hook(lambda router, _: router_dtypes.add(str(router.weight.dtype)))
     batch = make_batch(REWARDS)
     for rollout in batch.rollouts[unmasked:] if unmasked is not None else []:
         rollout.finish_reason = "length"
@@ -35,7 +40,10 @@ def run_case(keys, processes, unmasked=None, dtype="float32"):
     logprobs = policy.logprobs(build_row([Segment([3, 4], completions)], torch.device("cpu")), 1.0)
     change, metrics = weight_change(learner, batch)
     held = [*policy.parameters(), *learner.reference.weights.values()]
+    groups = [*world.mesh.get_all_groups(), world.context_group] if world.mesh else []
     return {
+        "timeouts": {group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups if group},
+        "router_dtypes": router_dtypes,
         "logprobs": logprobs,
         "change": change,
         "metrics": metrics,

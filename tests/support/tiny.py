@@ -59,6 +59,8 @@ FALLBACK = {
     "bloom": {},
 }
 ARCHITECTURES = PACKED | FALLBACK
+# transformers keeps this one's router in float32.
+OTHERS = {"glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}}
 
 
 def make_tokenizer(adds_bos=True, template=TEMPLATE):
@@ -76,7 +78,7 @@ def make_tokenizer(adds_bos=True, template=TEMPLATE):
 
 def save_model(folder, architecture="llama", **settings):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(architecture, **(SHAPE | ARCHITECTURES[architecture] | settings))
+    config = AutoConfig.for_model(architecture, **(SHAPE | (ARCHITECTURES | OTHERS)[architecture] | settings))
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)

@@ -1,5 +1,6 @@
 import copy
 import math
+import weakref
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rlcli.errors import RunError, UserError
+from rlcli.models import kernels
 from rlcli.models.hardware import Hardware
 from rlcli.models.rows import Segment, build_row
 from rlcli.rollout.credit import assign_credit
@@ -185,3 +187,23 @@ def test_lora_dropout_changes_the_gradient_but_is_no_sampler_gap(tiny_model):
     change, metrics = weight_change(learner, batch)
     assert metrics["sampler/logprob_gap"] < 1e-5
     assert relative_error(change, update(tiny_model(), **LORA)[0]) > 0.1
+
+
+@pytest.mark.parametrize("keys", [{}, {"pad_to_multiple_of": 8}, {"gradient_checkpointing": True}], ids=str)
+def test_attention_masks_do_not_pile_up_over_the_rows_of_a_step(keys, tiny_model, monkeypatch):
+    masks, most_alive = weakref.WeakValueDictionary(), [0]
+
+    def watched(query, key, value, mask, options, real=kernels._masked):
+        masks[id(mask)] = mask
+        most_alive[-1] = max(most_alive[-1], len(masks))
+        return real(query, key, value, mask, options)
+
+    monkeypatch.setattr(kernels, "_masked", watched)
+    config = make_config(tiny_model("qwen2"), {"beta": 0.1}, pack_length=1, **keys)
+    learner = make_learner(config)
+    for groups in (1, 8):
+        most_alive.append(0)
+        batch = make_batch([[0, 1]] * groups, config)
+        learner.update(batch, step=1)
+    assert 0 < most_alive[1] <= most_alive[2] <= 3, "one for the prompt's window, and two for the completion"
+    assert not masks

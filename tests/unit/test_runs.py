@@ -134,9 +134,9 @@ def test_masking_everything_suggests_a_higher_limit(project, capsys):
 
 
 def test_gpu_settings_fall_back_with_one_note(project, capsys):
-    project.train({"bf16": True, "flash_attention": True})
+    project.train({"tf32": True, "flash_attention": True})
     [note] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("note")]
-    assert "`bf16`" in note
+    assert "`tf32`" in note
     assert "`flash_attention`" in note
 
 

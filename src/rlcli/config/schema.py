@@ -138,7 +138,7 @@ class Config(Section):
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     bf16: bool | Literal["auto"] = "auto"
-    """Compute in bfloat16 on a GPU that has it. Trained weights stay in float32."""
+    """Compute in bfloat16. `auto`: on a GPU that has it, and not on a CPU. Trained weights stay in float32."""
     tf32: bool | Literal["auto"] = "auto"
     """Allow TensorFloat-32 products on a GPU that has them."""
     flash_attention: bool | None = None

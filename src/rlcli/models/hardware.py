@@ -19,8 +19,11 @@ class Hardware:
     device: torch.device
     dtype: torch.dtype  # Of the computation. Trained weights are always float32.
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    def autocast(self, keeps_casts: bool = False) -> torch.autocast:
+        """`keeps_casts` holds a bfloat16 copy of the trained weights until the region ends, for many passes in it."""
+        keeps_casts = keeps_casts or torch.is_autocast_enabled(self.device.type)  # The enclosing region decides.
+        is_mixed = self.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=is_mixed, cache_enabled=keeps_casts)
 
     @property
     def memory_bytes(self) -> int:
@@ -37,8 +40,13 @@ def select_hardware(config: Config) -> Hardware:
     if device.type != "cpu":
         device = torch.device(device.type, torch.accelerator.current_device_index())
     is_ampere_or_later = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
-    has_bf16 = is_ampere_or_later or device.type not in ("cpu", "cuda", "mps")
-    dtype = torch.bfloat16 if config.bf16 and has_bf16 else torch.float32
+    has_bf16 = is_ampere_or_later or device.type not in ("cuda", "mps")
+    # Few CPUs are faster in bfloat16, so there it takes an explicit `true`.
+    wants_bf16 = config.bf16 is True if device.type == "cpu" else bool(config.bf16)
+    dtype = torch.bfloat16 if wants_bf16 and has_bf16 else torch.float32
+    if device.type == "cuda":
+        # cuDNN builds a plan for every new shape, which takes longer than the attention. Rollouts rarely share one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if is_ampere_or_later:
         torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
 

@@ -4,6 +4,7 @@ A sequence may have more keys than queries. Its queries then line up with its la
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -12,10 +13,14 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from rlcli.models.attention import LayerOptions, soft_cap
 from rlcli.models.hardware import Hardware
+
+WIDEST_FLASH_HEAD = 256
+MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask, in every layer, unless its rows are aligned.
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Sequences:
         return query_starts, key_starts, max(self.query_lengths), max(self.key_lengths)
 
     def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """An additive mask, kept so that all layers share one copy until the backward pass."""
+        """An additive mask, kept so that all layers of a pass share one copy."""
         if (queries, keys, window) not in self._masks:
             self._masks[queries, keys, window] = causal_mask(queries, keys, window, dtype, self.device)
         return self._masks[queries, keys, window]
@@ -46,7 +51,8 @@ def causal_mask(queries: int, keys: int, window: int | None, dtype: torch.dtype,
     positions = torch.arange(keys, device=device)
     distance = positions[-queries:, None] - positions
     is_hidden = (distance < 0) | (distance >= (window or keys))
-    return torch.zeros_like(distance, dtype=dtype).masked_fill(is_hidden, -torch.inf)
+    aligned = torch.zeros(queries, MASK_ALIGNMENT * math.ceil(keys / MASK_ALIGNMENT), dtype=dtype, device=device)
+    return aligned[:, :keys].masked_fill_(is_hidden, -torch.inf)
 
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Sequences, LayerOptions], Tensor]
@@ -62,6 +68,8 @@ def available_kernels(hardware: Hardware, allow_flash: bool) -> list[Kernel]:
 def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
+    if not _suits_flash(query, value):
+        return sdpa_kernel(query, key, value, sequences, options)
     output: Tensor = flash_attn_varlen_func(
         query,
         key,
@@ -82,15 +90,28 @@ def torch_varlen_kernel(
 
     if options.softcap:
         raise ValueError("torch's varlen kernel has no soft cap")
+    if not _suits_flash(query, value):
+        return sdpa_kernel(query, key, value, sequences, options)
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         attention = partial(varlen_attn, enable_gqa=True)
     else:
         attention = partial(varlen_attn)
-        key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+        key, value = _for_every_head(query, key, value)
     window = (options.window - 1 if options.window else -1, 0)
     output = attention(query, key, value, *sequences.varlen_arguments, scale=options.scale, window_size=window)
     assert isinstance(output, Tensor)
     return output
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    """Asked of each layer, so that a few with odd heads do not take a whole model off the flash kernel."""
+    return query.shape[-1] == value.shape[-1] <= WIDEST_FLASH_HEAD
+
+
+def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values with as many heads as the queries. Heads are the second axis."""
+    repeats = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
 
 
 def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
@@ -106,8 +127,11 @@ def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences,
 
 def _attend_to_one(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
     queries, keys = query.shape[2], key.shape[2]
-    if queries == keys <= (options.window or keys) and not options.softcap:
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=options.scale, enable_gqa=True)
+    is_plain = keys <= (options.window or keys) and not options.softcap
+    if is_plain and queries == keys:
+        return _sdpa(query, key, value, None, options.scale)
+    if is_plain and query.is_cuda:  # There the kernels line queries up with the last keys themselves.
+        return _sdpa(query, key, value, causal_lower_right(queries, keys), options.scale)
     return _masked(query, key, value, sequences.mask(queries, keys, options.window, query.dtype), options)
 
 
@@ -119,7 +143,17 @@ def dense_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, option
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
     if not options.softcap:
-        return scaled_dot_product_attention(query, key, value, mask, scale=options.scale, enable_gqa=True)
-    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
+        return _sdpa(query, key, value, mask, options.scale)
+    key, value = _for_every_head(query, key, value)
     scores = soft_cap(query @ key.mT * options.scale, options.softcap) + mask
     return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Causal, if there is no mask."""
+    # Shared key heads would send CUDA to its math kernel, which holds the scores of all pairs of tokens.
+    if query.is_cuda:
+        key, value = _for_every_head(query, key, value)
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
+    )

@@ -1,7 +1,8 @@
-"""The one CPU-only speed-up: float32 matrix products through oneDNN, which ships with torch.
+"""Faster matrix products on a CPU, with the same precision.
 
-torch's default, MKL, is slow for a few rows, and leaves AVX-512 unused on AMD's processors. The precision is the same.
-Where oneDNN is missing or would not pay, everything here falls back to torch's own products.
+In float32 they go through oneDNN, which ships with torch: the default, MKL, is slow for a few rows, and leaves AVX-512
+unused on AMD's processors. In bfloat16, a processor without that type is 5 to 50 times faster if it multiplies in
+float32 and rounds the result. Where neither would pay, everything here falls back to torch's own products.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rlcli.models.hardware import Hardware
+
 CAPABILITY = torch.backends.cpu.get_cpu_capability() if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
+HAS_BFLOAT16 = bool(CAPABILITY and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 NARROWEST_MODEL, SMALLEST_SIDE = 256, 32  # Below these, the calls cost more than they save.
 USUAL_ROWS = 16
 
@@ -28,10 +32,23 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
     return lambda inputs: _linear(inputs, packed, bias)
 
 
-def fast_products(device: torch.device, width: int) -> AbstractContextManager[Any]:
-    """Within this, large products go to oneDNN, in backward passes too."""
-    pays = device.type == "cpu" and CAPABILITY == "AVX512" and width >= NARROWEST_MODEL
-    return _Rerouting() if pays else nullcontext()  # type: ignore[no-untyped-call]
+def fast_products(hardware: Hardware, width: int) -> AbstractContextManager[Any]:
+    """Within this, large products take the faster way, in backward passes too."""
+    if hardware.device.type != "cpu" or width < NARROWEST_MODEL:
+        return nullcontext()
+    if hardware.dtype == torch.bfloat16:
+        return nullcontext() if HAS_BFLOAT16 else _Widening()  # type: ignore[no-untyped-call]
+    return _Rerouting() if CAPABILITY == "AVX512" else nullcontext()  # type: ignore[no-untyped-call]
+
+
+class _Widening(TorchDispatchMode):
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        is_product = operation in (aten.mm.default, aten.mm.out, aten.addmm.default, aten.bmm.default)
+        if not is_product or types or options.keys() - {"out"} or arguments[0].dtype != torch.bfloat16:
+            return operation(*arguments, **options)
+        product = operation.overloadpacket(*(matrix.float() for matrix in arguments))
+        return options["out"].copy_(product) if options else product.bfloat16()
 
 
 class _Rerouting(TorchDispatchMode):

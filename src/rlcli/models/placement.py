@@ -36,6 +36,8 @@ def place(policy: Policy, stored_dtype: torch.dtype, settings: FsdpConfig) -> No
     """With several processes each reads only its own rows of every weight, so none ever holds the whole model."""
     hardware, mesh = policy.hardware, policy.world.mesh
     sources: dict[str, Tensor] = {}
+    blocks = decoder_blocks(policy)
+    float32_layers = _float32_layers(blocks, stored_dtype) if hardware.dtype != torch.float32 else []
     _move_buffers(policy, hardware)
     for name, parameter in policy.named_parameters():
         if parameter.is_floating_point():  # Quantised weights are in place already.
@@ -43,7 +45,7 @@ def place(policy: Policy, stored_dtype: torch.dtype, settings: FsdpConfig) -> No
             dtype = _held_dtype(parameter, stored_dtype, hardware)
             _replace(parameter, torch.empty(parameter.shape, dtype=dtype, device="meta"))
     if mesh:
-        shard(policy, decoder_blocks(policy), mesh, hardware.dtype, settings)
+        shard(policy, blocks, float32_layers, mesh, hardware.dtype, settings)
 
     home = torch.device("cpu") if mesh and settings.offload_params else hardware.device
     for name, parameter in policy.named_parameters():
@@ -62,9 +64,24 @@ def _replace(parameter: nn.Parameter, data: Tensor) -> None:
 def _held_dtype(parameter: nn.Parameter, stored_dtype: torch.dtype, hardware: Hardware) -> torch.dtype:
     if not parameter.is_floating_point():
         return parameter.dtype
-    model_insists = parameter.dtype == torch.float32 != stored_dtype
     # Frozen weights can be held in the compute type. Trained ones cannot: bfloat16 rounds small updates away.
-    return torch.float32 if parameter.requires_grad or model_insists else hardware.dtype
+    return torch.float32 if parameter.requires_grad or _needs_float32(parameter, stored_dtype) else hardware.dtype
+
+
+def _needs_float32(parameter: nn.Parameter, stored_dtype: torch.dtype) -> bool:
+    """transformers loads a few weights, such as routers, in float32 whatever the checkpoint's type."""
+    return parameter.dtype == torch.float32 != stored_dtype
+
+
+def _float32_layers(blocks: nn.ModuleList, stored_dtype: torch.dtype) -> list[nn.Module]:
+    """The layers inside the blocks that have such weights, innermost first."""
+    return [
+        layer
+        for block in blocks
+        for name, layer in reversed(list(block.named_modules()))
+        if name and ".lora_" not in name
+        if any(_needs_float32(parameter, stored_dtype) for parameter in layer.parameters(recurse=False))
+    ]
 
 
 def _move_buffers(model: nn.Module, hardware: Hardware) -> None:

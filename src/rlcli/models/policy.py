@@ -58,7 +58,7 @@ class Policy(nn.Module):
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def forward(self, row: Row, temperature: float, with_router_loss: bool = False) -> TokenScores:
-        attend = self.kernel and partial(row.attend, self.kernel)
+        attend = self.kernel and partial(row.for_one_pass().attend, self.kernel)
         if self.world.context_group is not None and attend:
             part = RowSlice(self.world.context_group, len(row.ids))
             return self._forward_slice(row, part, attend, temperature, with_router_loss)

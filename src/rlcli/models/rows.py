@@ -8,7 +8,7 @@ keys of b   p0 p1 p2           b0 b1 b2
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,10 @@ class Row:
     real_length: int  # Without padding.
     candidates: Tensor | None = None  # For each target, the tokens that it was drawn from, filled up with -1.
     _dense_masks: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def for_one_pass(self) -> "Row":
+        """A view whose masks go when the pass is over. A step holds all its rows, and masks are quadratic."""
+        return replace(self, sequences=replace(self.sequences, _masks={}), _dense_masks={})
 
     def attend(
         self,

@@ -14,19 +14,28 @@ from rlcli.config.sections import FsdpConfig
 
 
 def shard(
-    root: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, settings: FsdpConfig
+    root: nn.Module,
+    blocks: Iterable[nn.Module],
+    float32_layers: Iterable[nn.Module],
+    mesh: DeviceMesh,
+    dtype: torch.dtype,
+    settings: FsdpConfig,
 ) -> None:
-    """Shard each block, and all else with the root. Quantised weights are not sharded: FSDP cannot unpack them."""
+    """Shard each block, and all else with the root. Quantised weights are not sharded: FSDP cannot unpack them.
+
+    FSDP gathers a unit's weights in one type, so layers that must compute in float32 become units of their own.
+    """
     is_cpu = mesh.device_type == "cpu"
     options: dict[str, Any] = {
         "mesh": mesh,
         "reshard_after_forward": settings.reshard_after_forward,
-        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=not is_cpu) if settings.offload_params else OffloadPolicy(),
         "ignored_params": {parameter for parameter in root.parameters() if not parameter.is_floating_point()},
     }
-    for module in [*blocks, root]:
-        fully_shard(module, **options)
+    for modules, gathered_dtype in ((float32_layers, torch.float32), ([*blocks, root], dtype)):
+        precision = MixedPrecisionPolicy(gathered_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in modules:
+            fully_shard(module, mp_policy=precision, **options)
     for unit in _units(root):
         # Token weights already divide by the whole step, so ranks must add their gradients, not average them.
         unit.set_gradient_divide_factor(1.0)

@@ -30,7 +30,9 @@ WAIT_FOR_LEADER = timedelta(days=7)
 class World:
     """A world of one process has no process group, and every method is trivial."""
 
-    def __init__(self, layout: Layout | None = None, device_type: str = "cpu") -> None:
+    def __init__(
+        self, layout: Layout | None = None, device_type: str = "cpu", timeout: timedelta | None = None
+    ) -> None:
         self.layout = layout or Layout()
         self.size = self.layout.processes
         self.rank = dist.get_rank() if self.size > 1 else 0
@@ -42,9 +44,12 @@ class World:
         if self.size > 1:
             shape = (self.layout.replicas, self.layout.shards)
             self.mesh = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
+            if timeout:  # A mesh makes its groups with torch's default.
+                for group in self.mesh.get_all_groups():
+                    dist.distributed_c10d._set_pg_timeout(timeout, group)
             self.control_group = dist.new_group(backend="gloo", timeout=WAIT_FOR_LEADER)
         if self.layout.context > 1:
-            self.context_group, _ = dist.new_subgroups(self.layout.context)
+            self.context_group, _ = dist.new_subgroups(self.layout.context, timeout=timeout)
 
     @property
     def is_leader(self) -> bool:
@@ -135,7 +140,8 @@ def join_world(config: Config) -> Iterator[World]:
             )
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    dist.init_process_group(backend, timeout=timedelta(seconds=config.ddp_timeout))
-    yield World(layout, device.type if device else "cpu")
+    timeout = timedelta(seconds=config.ddp_timeout)
+    dist.init_process_group(backend, timeout=timeout)
+    yield World(layout, device.type if device else "cpu", timeout)
     # Not after a failure: the others would lose their connection, and report that, before ours is reported.
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """The built-in sampler: the policy itself, in this process, on any device."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 
 import torch
@@ -10,6 +11,7 @@ from rlcli.data.encoding import CompletionDecoder
 from rlcli.models.frozen import frozen_for_sampling
 from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.head import Head
+from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
 from rlcli.sampling.decoders import Decoder, SharedPromptDecoder, StockDecoder
@@ -27,6 +29,7 @@ class BuiltinSampler:
         self.metrics: Metrics = {}
         self.concurrently: Sample | None = None
         self._policy = policy
+        self._shape = Shape.of(policy.causal_lm.config)
         self._settings = settings
         self._text = text
         self._version = 0
@@ -35,10 +38,13 @@ class BuiltinSampler:
         self._version = version
 
     def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
-        # One autocast region, so that float32 weights are cast once and not for every token.
+        hardware = self._policy.hardware
+        # Float32 products are already as fast as they get here, through the frozen layers.
+        products = fast_products(hardware, self._shape.hidden) if hardware.dtype == torch.bfloat16 else nullcontext()
         with (
             torch.no_grad(),
-            self._policy.hardware.autocast(),
+            products,
+            hardware.autocast(keeps_casts=True),
             naming_lack_of_memory("sampling", LESS_MEMORY),
             frozen_for_sampling(self._policy) as head,
         ):

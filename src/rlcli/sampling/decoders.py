@@ -1,7 +1,7 @@
 """Run the model one token at a time for many completions, computing each prompt once."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -91,30 +91,41 @@ class SharedPromptDecoder:
         cache, rows, length = self._caches[layer], len(query), self._length
         cache.keys_NHTD[:rows, :, length - 1] = key
         cache.values_NHTD[:rows, :, length - 1] = value
-        query_NHRD = query.unflatten(1, (key.shape[1], -1)) * options.scale
+        query_NHRD = query.unflatten(1, (key.shape[1], -1))
 
-        prompt_scores = self._times_own_prompt(query_NHRD, cache.prompt_keys_PHLD.mT)
-        own_scores = query_NHRD @ cache.keys_NHTD[:rows, :, :length].mT
-        scores = soft_cap(torch.cat([prompt_scores, own_scores], dim=-1), options.softcap)
+        prompt_scores = self._times_own_prompt(query_NHRD, cache.prompt_keys_PHLD.mT, _float32_product)
+        own_scores = _float32_product(query_NHRD, cache.keys_NHTD[:rows, :, :length].mT)
+        scores = soft_cap(torch.cat([prompt_scores, own_scores], dim=-1) * options.scale, options.softcap)
         if options.window not in self._masks:
             distance = torch.arange(scores.shape[-1] - 1, -1, -1, device=scores.device)
             reach_N = (self._prompt_lengths[self._prompt_of] + length).clamp(max=options.window or len(distance))
             self._masks[options.window] = torch.where(distance < reach_N[:, None, None, None], 0.0, -torch.inf)
         scores += self._masks[options.window]
 
-        weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
-        from_prompt = self._times_own_prompt(weights[..., :-length], cache.prompt_values_PHLD)
+        weights = scores.softmax(-1).to(value.dtype)
+        from_prompt = self._times_own_prompt(weights[..., :-length], cache.prompt_values_PHLD, torch.matmul)
         return (from_prompt + weights[..., -length:] @ cache.values_NHTD[:rows, :, :length]).flatten(1, 2)
 
-    def _times_own_prompt(self, left_NHRX: Tensor, right_PHXY: Tensor) -> Tensor:
+    def _times_own_prompt(
+        self, left_NHRX: Tensor, right_PHXY: Tensor, times: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         """Seat the completions by prompt, so that one product serves a whole group without copying its prompt."""
         prompts, repeats = len(right_PHXY), left_NHRX.shape[2]
         seats = left_NHRX.new_zeros(prompts * self._group_size, *left_NHRX.shape[1:]).index_copy_(
             0, self._seat_of, left_NHRX
         )
         seated_PHGRX = seats.unflatten(0, (prompts, -1)).transpose(1, 2)
-        product_PHGRY: Tensor = (seated_PHGRX.flatten(2, 3) @ right_PHXY).unflatten(2, (-1, repeats))
+        product_PHGRY: Tensor = times(seated_PHGRX.flatten(2, 3), right_PHXY).unflatten(2, (-1, repeats))
         return product_PHGRY.transpose(1, 2).flatten(0, 1).index_select(0, self._seat_of)
+
+
+def _float32_product(left: Tensor, right: Tensor) -> Tensor:
+    """Attention scores as a flash kernel has them. Qwen2's reach thousands, where bfloat16 has steps of 8 or more."""
+    with torch.autocast(left.device.type, enabled=False):
+        if left.is_cuda and left.dtype != torch.float32:  # This needs no float32 copy of the cache.
+            product = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32)
+            return product.view(*left.shape[:-1], -1)
+        return left.float() @ right.float()
 
 
 class StockDecoder:

@@ -58,7 +58,7 @@ class Learner:
         torch.manual_seed(derive_seed(self._config.seed, Purpose.DROPOUT, step) + world.rank)
         self.optimizer.set_rate_for(step)
         self._tally = TokenTally(world)
-        products = fast_products(self.policy.hardware.device, Shape.of(self.policy.causal_lm.config).hidden)
+        products = fast_products(self.policy.hardware, Shape.of(self.policy.causal_lm.config).hidden)
         with naming_lack_of_memory("updating the weights", LESS_MEMORY), products:
             numbers = sorted({rollout.minibatch for rollout in batch.rollouts if rollout.token_weight}) or [0]
             minibatches = [self._prepare(batch, number, step, is_first=number == numbers[0]) for number in numbers]

@@ -12,6 +12,7 @@ class Reference:
 
     def __init__(self, policy: Policy) -> None:
         self._parameters = policy.trained_parameters()
+        self._device = policy.hardware.device
         self.weights = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
 
     @contextmanager
@@ -28,6 +29,9 @@ class Reference:
             local(self.weights[name]).lerp_(local(parameter), share)
 
     def _swap(self) -> None:
+        # FSDP copies offloaded shards without waiting, and a copy that is still queued must not see the swap.
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
         for name, parameter in self._parameters.items():
             ours, theirs = local(self.weights[name]), local(parameter)
             spare = ours.clone()
