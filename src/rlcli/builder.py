@@ -20,11 +20,13 @@ from rlcli.models.loading import load_policy
 from rlcli.models.whole_policy import WholePolicy
 from rlcli.parallel.shared_folder import check_shared_folder
 from rlcli.parallel.world import World, join_world
+from rlcli.planning.plan import DevicePlan
 from rlcli.preflight.choices import as_used, with_adapters_own_settings, with_sampler_chosen
+from rlcli.preflight.devices import plan_here
 from rlcli.preflight.inputs import Inputs, load_inputs
 from rlcli.preflight.machine import check_machine
-from rlcli.preflight.memory import estimate_memory
 from rlcli.reporting.display import Display, silence_this_process, without_library_bars
+from rlcli.reporting.preview import device_lines
 from rlcli.reporting.reporter import Reporter
 from rlcli.reporting.run_folder import RunFolder, claim_folder
 from rlcli.reporting.terminal import showing_notes
@@ -38,6 +40,7 @@ from rlcli.sampling.fleet import Fleet
 from rlcli.sampling.protocol import Sampler
 from rlcli.sampling.spread import SpreadSampler
 from rlcli.sampling.vllm.addresses import one_per_server
+from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.launch import ServedModel, server_for_run
 from rlcli.sampling.vllm.sampler import VllmSampler
 from rlcli.tools.toolbox import open_toolbox
@@ -58,6 +61,7 @@ class Job:
 
     config: Config
     plan: Plan
+    devices: DevicePlan
     text: CompletionDecoder
     vocabulary_size: int
     is_frozen: bool = False
@@ -95,7 +99,7 @@ def build_engine(job: Job, hardware: Hardware, world: World) -> Engine:
     with naming_lack_of_memory("loading the model", "Use `adapter: lora` or `qlora`, or `fsdp_config` on more GPUs"):
         policy = load_policy(config, job.vocabulary_size, hardware, world, job.is_frozen)
         learner = Learner(policy, Optimizer(policy, config, job.plan), config, config.pack_length)
-    sampler: Sampler = BuiltinSampler(policy, config.trl, job.text)
+    sampler: Sampler = BuiltinSampler(policy, config.trl, job.text, job.devices.wave_bytes)
     if world.size > 1:
         sampler = SpreadSampler(sampler, policy, config.fsdp)
     mirrored = world.mirrored
@@ -112,15 +116,18 @@ def open_trainer(config: Config, world: World | None = None) -> Iterator[Trainer
         stack.enter_context(without_library_bars(console))
         config, inputs, folder, checkpoint = _check_everything(config, world, stack)
         hardware = select_hardware(config)
-        config = as_used(config, inputs, hardware, world.layout)
+        devices = plan_here(config, inputs, world)
+        config = as_used(config, inputs, devices)
         if checkpoint:
             report_changes(checkpoint, config, inputs.training.fingerprint)
 
-        job = Job(config, inputs.plan, inputs.text, len(inputs.tokenizer))
-        engine, episodes = start_episodes(job, inputs, hardware, world, folder.path, stack)
-        if _may_run_out_of_memory(config, inputs, hardware, world):
-            engine.learner.rehearse(int(inputs.training.lengths.max()), inputs.plan.prompts_per_step)
         display = Display(console, inputs.plan.steps)
+        if devices.gpus:
+            display.say("\n".join(device_lines(devices.as_facts())))
+        job = Job(config, inputs.plan, devices, inputs.text, len(inputs.tokenizer))
+        engine, episodes = start_episodes(job, inputs, hardware, world, folder.path, stack)
+        if _may_run_out_of_memory(devices, hardware, world):
+            engine.learner.rehearse(int(inputs.training.lengths.max()), inputs.plan.prompts_per_step)
         trainer = _assemble(config, inputs, engine, episodes, folder, display)
         _begin(trainer, checkpoint)
         display.say(_describe(config, inputs, engine, world))
@@ -149,42 +156,39 @@ def _check_everything(
     return config, inputs, folder, checkpoint
 
 
-def _may_run_out_of_memory(config: Config, inputs: Inputs, hardware: Hardware, world: World) -> bool:
+def _may_run_out_of_memory(devices: DevicePlan, hardware: Hardware, world: World) -> bool:
     """On a CPU a rehearsal takes as long as a step, so it is left out where memory is plentiful."""
-    if hardware.device.type != "cpu" or not inputs.model_size:
+    if hardware.device.type != "cpu":
         return True
-    estimate = estimate_memory(config, inputs.model_size, world.layout, hardware.dtype, inputs.longest_prompt)
-    return world.processes_per_node * sum(estimate.values()) > hardware.memory_bytes / 4
+    return world.processes_per_node * sum(devices.trainer_memory.values()) > hardware.memory_bytes / 4
 
 
 def start_episodes(
     job: Job, inputs: Inputs, hardware: Hardware, world: World, folder: Path, stack: ExitStack
 ) -> tuple[Engine, Episodes]:
-    """Load the weights, and start the sampler, the rewards and the tools."""
+    """Start vLLM, the rewards and the tools, and load the weights. vLLM is first, as it measures its GPUs."""
     config = job.config
+    connections = _connect_to_servers(job, inputs, folder, stack)
     scorer = stack.enter_context(open_scorer(config, inputs.rewards, inputs.plan))
-    engine, sampler = _start_engine_and_sampler(job, inputs, hardware, world, folder, stack)
+    engine = build_engine(world.share(job), hardware, world)
+    servers = [
+        stack.enter_context(closing(VllmSampler(connection, engine.whole, config.trl, inputs.text)))
+        for connection in connections
+    ]
+    sampler = servers[0] if servers else engine.builtin_sampler
+    if len(servers) > 1:
+        sampler = Fleet(servers, config.trl.max_completion_length)
     return engine, Episodes(sampler, inputs.text, _open_tools(config, inputs, stack), scorer, config.trl.weights)
 
 
-def _start_engine_and_sampler(
-    job: Job, inputs: Inputs, hardware: Hardware, world: World, folder: Path, stack: ExitStack
-) -> tuple[Engine, Sampler]:
+def _connect_to_servers(job: Job, inputs: Inputs, folder: Path, stack: ExitStack) -> list[Connection]:
     config = job.config
     if not config.trl.use_vllm:
-        engine = build_engine(world.share(job), hardware, world)
-        return engine, engine.builtin_sampler
+        return []
+    assert inputs.model_size
     longest_rollout = inputs.longest_prompt + config.trl.max_completion_length
-    served = ServedModel(inputs.model_config, inputs.tokenizer, hardware.dtype, longest_rollout)
-    servers = [
-        stack.enter_context(server_for_run(one, served, folder, world.processes_per_node))
-        for one in one_per_server(config)
-    ]
-    engine = build_engine(world.share(job), hardware, world)  # While a server starts.
-    samplers = [
-        stack.enter_context(closing(VllmSampler(*one, engine.whole, config.trl, inputs.text))) for one in servers
-    ]
-    return engine, samplers[0] if len(samplers) == 1 else Fleet(samplers, config.trl.max_completion_length)
+    served = ServedModel(inputs.model_config, inputs.tokenizer, inputs.model_size.base, longest_rollout)
+    return [stack.enter_context(server_for_run(one, served, job.devices, folder)) for one in one_per_server(config)]
 
 
 def _open_tools(config: Config, inputs: Inputs, stack: ExitStack) -> ToolTurns | None:

@@ -14,6 +14,7 @@ from rlcli.errors import UserError, first_line
 from rlcli.models.hardware import select_hardware
 from rlcli.parallel.world import World
 from rlcli.preflight.choices import as_used, with_adapters_own_settings, with_sampler_chosen
+from rlcli.preflight.devices import plan_here
 from rlcli.preflight.inputs import load_inputs
 from rlcli.preflight.machine import check_machine
 from rlcli.rollout.evaluation import Evaluator
@@ -35,10 +36,11 @@ def evaluate(config: Config, model: str | None) -> Batch:
         inputs = load_inputs(config, Layout(), scratch, problems)
         problems.raise_any()
         assert inputs and inputs.evaluation
-        hardware = select_hardware(config)
-        config = as_used(config, inputs, hardware, Layout())
-        job = Job(config, inputs.plan, inputs.text, len(inputs.tokenizer), is_frozen=checkpoint is None)
-        engine, episodes = start_episodes(job, inputs, hardware, World(), scratch, stack)
+        world, is_frozen = World(), checkpoint is None
+        devices = plan_here(config, inputs, world, trains=False, is_frozen=is_frozen)
+        config = as_used(config, inputs, devices)
+        job = Job(config, inputs.plan, devices, inputs.text, len(inputs.tokenizer), is_frozen)
+        engine, episodes = start_episodes(job, inputs, select_hardware(config), world, scratch, stack)
         episodes.sampler.sync(version=0)
         if checkpoint:
             engine.tensors.load(checkpoint, with_optimizer=False)

@@ -67,6 +67,7 @@ class Trainer:
     def train_step(self) -> None:
         started = time.perf_counter()
         batch = self.loader.next_batch(steps_done=self.step)
+        self.sampler.make_room()
         with interrupts.deferred():  # Weights, logs and counters move together.
             self._is_mid_update = True
             learning = self.learner.update(batch, self.step + 1)
@@ -84,6 +85,7 @@ class Trainer:
         return self.checkpointer.save(self.step, self.loader.state_dict(), self.learner.objective.beta)
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        self.sampler.make_room()
         loader_state, beta = self.checkpointer.load(checkpoint)
         self.step = checkpoint.progress.step
         self.loader.load_state_dict(loader_state)

@@ -1,27 +1,35 @@
 """Run a config's checks without starting it, and describe the run that it would make."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 
 from rlcli.config.layout import Layout, fewest_processes, make_layout
 from rlcli.config.plan import prompts_per_step
 from rlcli.config.problems import Problems
+from rlcli.config.rules import broken_rules
 from rlcli.config.schema import Config
 from rlcli.data.prompts import PromptSet, prompt_limit
-from rlcli.models.hardware import Hardware, select_hardware
-from rlcli.preflight.choices import as_used, with_adapters_own_settings
-from rlcli.preflight.inputs import Inputs, context_length, load_inputs
+from rlcli.errors import UserError
+from rlcli.models.hardware import select_hardware
+from rlcli.models.loading import load_model_config
+from rlcli.planning import memory, training
+from rlcli.planning.gpus import Gpu, copies_of, parse_gpus, visible_gpus
+from rlcli.planning.model_size import ModelSize, measure_model
+from rlcli.planning.plan import NO_PLAN, DevicePlan
+from rlcli.planning.workload import Workload
+from rlcli.preflight.choices import with_adapters_own_settings
+from rlcli.preflight.devices import check_host_memory, describe_run, on_this_machine, plan_run
+from rlcli.preflight.inputs import Inputs, check_sources, context_length, load_inputs
 from rlcli.preflight.machine import check_machine
-from rlcli.preflight.memory import estimate_memory
 from rlcli.reporting.run_folder import check_writable
 from rlcli.rewards.arguments import STANDARD_ARGUMENTS, make_call, trainer_state
 from rlcli.rewards.calls import Reward
-from rlcli.sampling.vllm.devices import plan_devices, visible_gpus
+from rlcli.rewards.trial import check_rewards
 from rlcli.training.resuming import find_checkpoint
 from rlcli.types import Group
 
@@ -29,37 +37,68 @@ log = logging.getLogger(__name__)
 
 Facts = dict[str, Any]
 
-ONE_GPU = Hardware(torch.device("cuda"), torch.bfloat16)
+TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
 
 
-def validate(config: Config, layout: Layout, problems: Problems) -> Facts:
-    """What could be found out, even if there are problems. docs/validate.md describes the keys."""
+def validate(config: Config, layout: Layout, described: list[Gpu], problems: Problems) -> Facts:
+    """What could be found out, even if there are problems. docs/validate.md describes the keys.
+
+    `described` are the GPUs of `--gpus`. Without them the plan is for this machine.
+    """
     config = problems.attempt(with_adapters_own_settings, config) or config
     here = Problems(config)
     if folder := problems.attempt(check_writable, config):
         checkpoint = problems.attempt(find_checkpoint, config, folder.path)
         here.attempt(folder.check_free, config, checkpoint.path if checkpoint else None)
-    check_machine(config, here)
-    hardware = select_hardware(config)
-    uses_local_gpus = config.launcher != "ray" and hardware.device.type != "cpu"
-    if uses_local_gpus and layout.processes > (found := torch.accelerator.device_count()):
-        here.add(f"{layout.processes} processes need as many GPUs, and {found} are visible.")
+    if not described:
+        check_machine(config, here)
+        if config.launcher != "ray" and 0 < (found := len(visible_gpus())) < layout.processes:
+            here.add(f"{layout.processes} processes need as many GPUs, and {found} are visible.")
     for problem in here.found:
         log.warning(f"`train` would stop on this machine. {problem}")
 
+    if described and _lacks_tokenizer(config):
+        return _without_data(config, layout, described, problems)
     with TemporaryDirectory(prefix="rlcli-") as scratch:
         inputs = load_inputs(config, layout, Path(scratch), problems)
     if inputs is None:
         return {}
     limit = prompt_limit(config, context_length(config, inputs.model_config))
     sets = {"training": inputs.training, "evaluation": inputs.evaluation}
+    size, longest = inputs.model_size, inputs.longest_prompt
     return {
         "example": _example(inputs),
         "rewards": [_reward(reward, config, inputs) for reward in inputs.rewards],
         "prompts": {name: _lengths(prompts) for name, prompts in sets.items() if prompts},
         "prompt_limit": limit and {"tokens": limit[0], "reason": limit[1]},
-        "plan": _plan(config, inputs, layout, hardware),
-        "process_counts": _process_counts(config, inputs),
+        "plan": _plan(config, layout, inputs) | _devices(config, layout, described, size, longest, problems),
+        "process_counts": _process_counts(config, described, size, longest),
+    }
+
+
+def _lacks_tokenizer(config: Config) -> bool:
+    folder = config.find(config.base_model)
+    if folder is None or config.tokenizer_config:
+        return False
+    return not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES)
+
+
+def _without_data(config: Config, layout: Layout, gpus: list[Gpu], problems: Problems) -> Facts:
+    """A model's `config.json` is enough to plan its memory."""
+    problems.add(*broken_rules(config))
+    check_sources(config, problems)
+    check_rewards(config, [], 0, problems)
+    model_config = problems.attempt(load_model_config, config)
+    size = problems.attempt(measure_model, config, model_config) if model_config else None
+    if size is None:
+        return {}
+    log.warning(
+        "`base_model` has no tokenizer, so the prompts were not checked, and the rewards were not run. The plan is "
+        f"for prompts of {describe_run(config, size, layout, gpus).prompt_length} tokens, which `sequence_len` sets."
+    )
+    return {
+        "plan": _plan(config, layout, None) | _devices(config, layout, gpus, size, None, problems),
+        "process_counts": _process_counts(config, gpus, size, None),
     }
 
 
@@ -89,45 +128,86 @@ def _lengths(prompts: PromptSet) -> Facts:
     return {"rows": len(prompts), "shortest": shortest, "median": median, "longest": longest}
 
 
-def _plan(config: Config, inputs: Inputs, layout: Layout, hardware: Hardware) -> Facts:
-    gpus, used = visible_gpus(), as_used(config, inputs, hardware, layout)
-    sampler = "vLLM" if config.trl.use_vllm else "built-in"
-    if config.trl.use_vllm and gpus and config.vllm.gpu_count <= len(gpus):
-        sampler += f" ({plan_devices(config, gpus, layout.processes)})"
-    size = inputs.model_size
-    memory = size and estimate_memory(used, size, layout, hardware.dtype, inputs.longest_prompt)
-    sharers = layout.processes if hardware.device.type == "cpu" else 1
-    if memory and sharers * sum(memory.values()) > hardware.memory_bytes:
+def _plan(config: Config, layout: Layout, inputs: Inputs | None) -> Facts:
+    prompts = prompts_per_step(config, layout.rows_at_once)
+    return {
+        "algorithm": "GDPO" if config.is_gdpo else "GRPO",
+        "steps": inputs.plan.steps if inputs else config.max_steps,
+        "prompts_per_step": prompts,
+        "num_generations": config.trl.num_generations,
+        "max_completion_length": config.trl.max_completion_length,
+        "epochs": inputs.plan.steps * prompts / len(inputs.training) if inputs else None,
+        "processes": layout.processes,
+    }
+
+
+def _devices(
+    config: Config,
+    layout: Layout,
+    described: list[Gpu],
+    size: ModelSize | None,
+    longest_prompt: int | None,
+    problems: Problems,
+) -> Facts:
+    """The part of the plan that depends on the devices. Its values are None if there is no plan."""
+    gpus = described or visible_gpus()
+    if 0 < len(gpus) < layout.processes:  # The other processes are on machines like this one.
+        gpus = copies_of(gpus[0], layout.processes)
+    hardware = select_hardware(config) if not described else None
+    work = plan = None
+    if size:
+        work = describe_run(config, size, layout, gpus, longest_prompt)
+        plan = _planned(config, work, gpus, is_here=not described, problems=problems)
+    devices = str(hardware or f"{len(gpus)} x {gpus[0].card}" + (f" in {work.dtype}" if work else ""))
+    facts = {
+        "devices": f"{devices} ({layout})" if layout.processes > 1 else devices,
+        "sampler": _sampler(config, plan),
+        "parameters": work and work.trained + work.frozen,
+        "trained_parameters": work and work.trained,
+        "memory_bytes": plan and plan.trainer_memory,
+        "device_memory_bytes": hardware.memory_bytes if hardware else gpus[0].total_bytes,
+    }
+    if plan and hardware and not gpus and layout.processes * sum(plan.trainer_memory.values()) > hardware.memory_bytes:
         log.warning(
             "The run may not fit in this machine's memory. Lower `pack_length`, or use `gradient_checkpointing`, "
             "an `adapter`, or `fsdp_config` on more GPUs."
         )
-    return {
-        "algorithm": "GDPO" if config.is_gdpo else "GRPO",
-        "steps": inputs.plan.steps,
-        "prompts_per_step": inputs.plan.prompts_per_step,
-        "num_generations": config.trl.num_generations,
-        "max_completion_length": config.trl.max_completion_length,
-        "epochs": inputs.plan.steps * inputs.plan.prompts_per_step / len(inputs.training),
-        "processes": layout.processes,
-        "devices": f"{hardware} ({layout})" if layout.processes > 1 else str(hardware),
-        "sampler": sampler,
-        "parameters": size and size.trained + size.frozen,
-        "trained_parameters": size and size.trained,
-        "memory_bytes": memory,
-        "device_memory_bytes": hardware.memory_bytes,
-    }
+    return facts | (plan.as_facts() if plan else NO_PLAN)
 
 
-def _process_counts(config: Config, inputs: Inputs) -> list[Facts]:
-    """The smallest counts that the layout allows, each as it would run on GPUs."""
+def _planned(config: Config, work: Workload, gpus: list[Gpu], is_here: bool, problems: Problems) -> DevicePlan | None:
+    if not is_here:
+        return problems.attempt(plan_run, work, gpus)
+    # The config may be meant for another machine, so what is wrong with this one is only a warning.
+    with suppress(UserError):  # `check_machine` has reported it.
+        work = on_this_machine(work, config)
+    try:
+        plan = plan_run(work, gpus)
+    except UserError as refusal:
+        log.warning(f"`train` would stop on this machine. {refusal}")
+        return None
+    check_host_memory(work, plan)
+    return plan
+
+
+def _sampler(config: Config, plan: DevicePlan | None) -> str:
+    if not (plan.uses_vllm if plan else config.trl.use_vllm is not False):
+        return "built-in"
+    return f"vLLM ({plan.placement})" if plan and plan.gpus else "vLLM"
+
+
+def _process_counts(
+    config: Config, described: list[Gpu], size: ModelSize | None, longest_prompt: int | None
+) -> list[Facts]:
+    """The smallest counts that the layout allows, each with the least memory that its update needs on a GPU."""
+    gpus = described or visible_gpus() or parse_gpus("H100")
     is_fixed = config.dp_shard_size and config.dp_replicate_size
     counts = []
     for factor in (1,) if is_fixed else (1, 2, 4, 8):
-        layout = make_layout(config, factor * fewest_processes(config))
-        prompts, size = prompts_per_step(config, layout.rows_at_once), inputs.model_size
-        used = as_used(config, inputs, ONE_GPU, layout).model_copy(update={"prompts_per_step": prompts})
-        dtype = ONE_GPU.dtype if config.bf16 else torch.float32
-        memory = size and sum(estimate_memory(used, size, layout, dtype, inputs.longest_prompt).values())
-        counts.append({"processes": layout.processes, "prompts_per_step": prompts, "gpu_memory_bytes": memory})
+        layout, least = make_layout(config, factor * fewest_processes(config)), None
+        if size:
+            work = describe_run(config, size, layout, gpus, longest_prompt)
+            least = sum(memory.update(work, training.frugal_rows(work, work.rollout_length)).values())
+        prompts = prompts_per_step(config, layout.rows_at_once)
+        counts.append({"processes": layout.processes, "prompts_per_step": prompts, "gpu_memory_bytes": least})
     return counts

@@ -55,6 +55,15 @@ class WatchedProcess:
     def exit_code(self) -> int | None:
         return self._watchdog.poll()
 
+    @property
+    def cpu_seconds(self) -> float:
+        """What the command and its descendants have used, including those that have ended."""
+        seconds = 0.0
+        with suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self._watchdog.pid).children(recursive=True):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
     def stop(self, patience: float = 0) -> None:
         """`patience` is the time that the command gets to end by itself."""
         with suppress(subprocess.TimeoutExpired):

@@ -4,8 +4,9 @@ import json
 import os
 import subprocess
 
-from rlcli.sampling.vllm.command import ServeCommand
 from rlcli.sampling.vllm.devices import DevicePlan
+
+from rlcli.sampling.vllm.command import ServeCommand
 from rlcli.sampling.vllm.registry import Listing
 from tests.support.batches import LORA, make_config
 from tests.support.runs import ROOT

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +17,9 @@ import rlcli
 from rlcli import network
 from rlcli.builder import open_trainer
 from rlcli.cli import app
-from rlcli.models.whole_policy import WholePolicy
 from rlcli.sampling.protocol import Request
 from rlcli.sampling.vllm import registry, transfer
-from rlcli.sampling.vllm.client import VllmClient
-from rlcli.sampling.vllm.connection import Connection
+from rlcli.sampling.vllm.client import Completion, VllmClient
 from tests.support.batches import LORA, perturb
 from tests.support.plain import load_plain, plain_logprobs
 from tests.support.processes import assert_all_end, descendants, running, wait_for, wait_for_text
@@ -99,7 +96,8 @@ def test_two_runs_in_turn_wait_for_the_server_are_in_sync_and_leave_it_running(s
 
 
 @pytest.mark.parametrize(
-    ("kind", "route"), [("full", "full weights by files"), ("merged", "merged weights"), ("lora", "the adapter alone")]
+    ("kind", "route"),
+    [("full", "full weights, through shared memory"), ("merged", "merged weights"), ("lora", "the adapter alone")],
 )
 def test_large_updates_reach_the_server(ready, project, kind, route, capsys):
     project.train(LARGE_UPDATES | KINDS[kind])
@@ -217,13 +215,14 @@ def test_two_servers_share_the_groups_and_are_both_kept_in_sync(ready, project):
 
 
 def test_a_server_that_acknowledges_an_adapter_and_keeps_the_old_one_stops_the_run(ready, project, monkeypatch):
-    def always_the_first(policy, folder, save=WholePolicy.save_adapter, **_):
-        first = project.folder / "first"
-        if not first.exists():
-            save(policy, first)
-        shutil.copytree(first, folder, dirs_exist_ok=True)
+    sent = []
 
-    monkeypatch.setattr(WholePolicy, "save_adapter", always_the_first)
+    def always_the_first(matrices, folder, save=transfer._save_adapter):
+        if "trial" not in folder.name:
+            sent.append(matrices)
+        save(matrices if "trial" in folder.name else sent[0], folder)
+
+    monkeypatch.setattr(transfer, "_save_adapter", always_the_first)
     with pytest.raises(rlcli.RunError, match=r"not running the weights of step 1.*Likely causes"):
         project.train(LARGE_UPDATES | KINDS["lora"])
     assert len(project.read("metrics")) == 1, "nothing may be trained on from the stale weights"
@@ -238,7 +237,7 @@ def test_a_broken_sync_of_full_weights_stops_the_run(ready, project, monkeypatch
     with open_trainer(project.config(LARGE_UPDATES | KINDS["full"])) as trainer:
         trainer.train_step()
         if fault == "nothing is sent":
-            monkeypatch.setattr(Connection, "send_weights", lambda *_: None)
+            monkeypatch.setattr(transfer.FileTransfer, "send", lambda _, weights: list(weights()))
         else:
             monkeypatch.setattr(transfer, "save_shards", without_head)
         with pytest.raises(rlcli.RunError, match="not running the weights of step 1"):
@@ -344,7 +343,7 @@ def test_a_server_that_hangs_meets_a_deadline(ready):
     ready.http.post("/pause", params={"mode": "keep"}).raise_for_status()
     try:
         with pytest.raises(rlcli.RunError, match="made no token"):
-            list(client.complete([{"prompt": [5, 6], "max_tokens": 2}]))
+            client.complete([Completion({"prompt": [5, 6], "max_tokens": 2})], read=str)
     finally:
         ready.http.post("/resume").raise_for_status()
 

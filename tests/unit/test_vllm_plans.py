@@ -1,50 +1,56 @@
 """What rlcli decides about a server before talking to it: devices, command line, address and limits."""
 
-import math
+from types import SimpleNamespace
 
 import pytest
 
 from rlcli import RunError, UserError, network
 from rlcli.config.secrets import HIDDEN, hide_in_data
+from rlcli.planning.gpus import parse_gpus, visible_gpus
+from rlcli.planning.plan import DoesNotFit
+from rlcli.planning.planner import plan_devices
 from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.addresses import find_server, new_server
-from rlcli.sampling.vllm.check import OutOfSync, SyncCheck
 from rlcli.sampling.vllm.client import ServerDown
 from rlcli.sampling.vllm.command import ServeCommand
-from rlcli.sampling.vllm.devices import DevicePlan, plan_devices, visible_gpus
 from rlcli.sampling.vllm.registry import Listing
 from rlcli.sampling.vllm.server import MAX_RESTARTS, OwnServer
+from rlcli.serving import plan_server
 from tests.support.batches import LORA, make_config
+from tests.support.models import size_of, workload
+
+
+def command_for(config, gpus=(), executable="vllm", log=None, processes=1):
+    plan = plan_devices(workload("Qwen2.5-1.5B", config, gpus, processes), gpus).server
+    return ServeCommand(executable, config, Listing("127.0.0.1", 1234, "name", log=log), plan, 800)
 
 
 @pytest.mark.parametrize(
-    ("gpus", "processes", "keys", "printed", "memory"),
+    ("visible", "processes", "keys", "printed"),
     [
-        ("0", 1, {}, "trainer on GPU 0; vLLM on GPU 0 (shared)", 0.3),
-        ("2,3", 1, {}, "trainer on GPU 2; vLLM on GPU 3", 0.9),
-        ("2,3", 2, {}, "trainer on GPU 2, 3; vLLM on GPU 3 (shared)", 0.3),
-        ("2,3", 1, {"trl": {"vllm_mode": "colocate"}}, "trainer on GPU 2; vLLM on GPU 2 (shared)", 0.3),
-        ("4,5,6,7", 2, {"vllm": {"tensor_parallel_size": 2}}, "trainer on GPU 4, 5; vLLM on GPU 6, 7", 0.9),
+        ("0", 1, {}, "trainer on GPU 0; vLLM on GPU 0 (shared)"),
+        ("2,3", 1, {}, "trainer on GPU 2; vLLM on GPU 3"),
+        ("2,3", 2, {}, "trainer on GPU 2, 3; vLLM on GPU 2, 3 (shared)"),
+        ("2,3", 1, {"trl": {"vllm_mode": "colocate"}}, "trainer on GPU 2; vLLM on GPU 2 (shared)"),
+        ("4,5,6,7", 2, {"vllm": {"tensor_parallel_size": 2}}, "trainer on GPU 4, 5; vLLM on GPU 6, 7"),
     ],
 )
-def test_the_device_plan_stays_within_the_visible_gpus(gpus, processes, keys, printed, memory, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: len(gpus.split(",")))
-    config = make_config(**keys)
-    plan = plan_devices(config, visible_gpus(), processes)
-    assert (str(plan), plan.memory_share(config)) == (printed, memory)
-    command = command_for(config, plan)
-    assert command.environment["CUDA_VISIBLE_DEVICES"] == ",".join(plan.server)
+def test_the_device_plan_stays_within_the_visible_gpus(visible, processes, keys, printed, monkeypatch):
+    card = SimpleNamespace(name="H100", total_memory=80 * 10**9, major=9)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: len(visible.split(",")))
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: card)
+    config, gpus = make_config(**keys), visible_gpus()
+    plan = plan_devices(workload("Qwen2.5-1.5B", config, gpus, processes), gpus)
+    assert plan.placement == printed
+    command = command_for(config, gpus, processes=processes)
+    assert f"vLLM on GPU {command.environment['CUDA_VISIBLE_DEVICES'].replace(',', ', ')}" in printed
     assert ("--weight-transfer-config" in command.arguments) == ("shared" not in printed)
 
 
 def test_a_server_that_needs_more_gpus_than_there_are_is_refused():
-    with pytest.raises(UserError, match="is 4, but only 2 GPUs are visible"):
-        plan_devices(make_config(vllm={"tensor_parallel_size": 2, "data_parallel_size": 2}), ["2", "3"], 1)
-
-
-def command_for(config, plan, executable="vllm", log=None):
-    return ServeCommand(executable, config, Listing("127.0.0.1", 1234, "name", log=log), plan, "bfloat16", 800)
+    with pytest.raises(DoesNotFit, match="is 4, but only 2 GPUs are visible"):
+        command_for(make_config(vllm={"tensor_parallel_size": 2, "data_parallel_size": 2}), parse_gpus("2xH100"))
 
 
 def test_every_vllm_key_reaches_the_command_line():
@@ -53,11 +59,39 @@ def test_every_vllm_key_reaches_the_command_line():
     config = make_config(
         trl={"vllm_enable_sleep_mode": True}, vllm=vllm, revision_of_model="v2", **LORA | {"lora_r": 9}
     )
-    line = " ".join(command_for(config, DevicePlan(["0"], ["0"])).arguments) + " "
+    line = " ".join(command_for(config, parse_gpus("6xH100"), processes=6).arguments) + " "
     expected = "--tensor-parallel-size 2, --data-parallel-size 3, --gpu-memory-utilization 0.5, --dtype float16, "
     expected += "--max-model-len 800, --no-enable-prefix-caching, --enforce-eager, --max-num-seqs 7, "
     expected += "--enable-sleep-mode, --revision v2, --enable-lora --max-lora-rank 16"
     assert [part for part in expected.split(", ") if f" {part} " not in line] == []
+
+
+@pytest.mark.parametrize(("card", "keys", "dtype"), [("T4", {}, "float16"), ("H100", {"bf16": False}, "bfloat16")])
+def test_an_adapter_is_served_in_16_bits_where_training_is_in_float32(card, keys, dtype):
+    line = " ".join(command_for(make_config(**LORA, **keys), parse_gpus(f"2x{card}")).arguments)
+    assert f"--dtype {dtype}" in line
+    assert "--enable-lora" in line
+
+
+@pytest.mark.parametrize(
+    ("spec", "is_named", "trainers", "keys", "served"),
+    [
+        ("1xH100", True, None, {}, "vLLM on GPU 0"),
+        ("1xH100", False, None, {}, "trainer on GPU 0; vLLM on GPU 0 (shared)"),
+        ("4xH100", False, None, {}, "vLLM on GPU 3"),
+        ("4xH100", False, 2, {}, "vLLM on GPU 2, 3"),
+        ("2xH100", True, 0, {}, "vLLM on GPU 0, 1"),
+        ("2xH100", False, 2, {}, "trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared)"),
+        ("2xH100", True, None, {"vllm_mode": "colocate"}, "trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared)"),
+    ],
+)
+def test_a_long_lived_server_leaves_room_for_the_trainers(spec, is_named, trainers, keys, served, monkeypatch):
+    if not is_named:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    config = make_config(trl=keys)
+    plan = plan_server(config, size_of("Qwen2.5-1.5B", config), parse_gpus(spec), trainers)
+    assert plan.placement == served
+    assert (plan.server.memory_share == 0.9) == ("shared" not in served)
 
 
 def test_secrets_in_extra_args_are_hidden_and_an_api_key_is_refused():
@@ -93,25 +127,10 @@ def test_another_runs_own_server_is_never_used():
 
 
 def test_restarts_are_bounded(tmp_path):
-    server = OwnServer(command_for(make_config(), DevicePlan([], []), "false", str(tmp_path / "log")), version=None)
+    command = command_for(make_config(trl={"use_vllm": True}), executable="false", log=str(tmp_path / "log"))
+    server = OwnServer(command, version=None)
     for _ in range(MAX_RESTARTS):
         server.recover(ServerDown("gone"))
     with pytest.raises(RunError, match="gone, after 3 restarts"):
         server.recover(ServerDown("gone"))
     server.close()
-
-
-@pytest.mark.parametrize(
-    ("is_float32", "fine", "stale"), [(True, [1e-5, 9e-4], 2e-3), (False, [0.02, 0.06], 0.2), (True, [0], math.nan)]
-)
-def test_a_gap_is_judged_against_the_runs_own_noise(is_float32, fine, stale):
-    check = SyncCheck()
-    for version, gap in enumerate(fine):
-        check.judge(gap, version, is_float32)
-    with pytest.raises(OutOfSync, match="not running the weights of step 9"):
-        check.judge(stale, 9, is_float32)
-
-
-def test_a_wrong_model_does_not_become_the_noise_floor():
-    with pytest.raises(OutOfSync, match="Before any training"):
-        SyncCheck().judge(0.5, 0, is_float32=False)

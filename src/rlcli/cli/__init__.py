@@ -7,6 +7,7 @@ from rlcli.cli.evaluate import evaluate
 from rlcli.cli.init import init
 from rlcli.cli.merge_lora import merge_lora
 from rlcli.cli.report import report
+from rlcli.cli.selftest import selftest
 from rlcli.cli.train import train
 from rlcli.cli.validate import validate
 from rlcli.cli.vllm_serve import vllm_serve
@@ -19,6 +20,7 @@ app.command("eval", context_settings=ACCEPTS_CONFIG_FLAGS)(evaluate)
 app.command()(report)
 app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(merge_lora)
 app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(vllm_serve)
+app.command()(selftest)
 
 
 @app.callback()

@@ -1,16 +1,20 @@
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 import rlcli
 from rlcli.cli.arguments import ConfigPath, config_from
 from rlcli.cli.exits import clean_exit
+from rlcli.reporting.terminal import showing_notes
 
 
 def train(
     context: typer.Context,
     config: ConfigPath,
-    num_processes: Annotated[int, typer.Option(min=1, help="Training processes on all nodes: one per GPU.")] = 1,
+    num_processes: Annotated[
+        int | None, typer.Option(min=1, help="Training processes on all nodes. Default: one for each GPU.")
+    ] = None,
     main_process_port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: a free port.")] = None,
     num_nodes: Annotated[int, typer.Option(min=1, help="Machines, each of which runs this command.")] = 1,
     node_rank: Annotated[int, typer.Option(min=0, help="This machine's number, from 0.")] = 0,
@@ -21,6 +25,11 @@ def train(
     """Train a model. Any config key is also a flag: --max-steps 5, --trl.beta 0.1."""
     with clean_exit():
         settings = config_from(config, context, {"auto_resume_from_checkpoints": resume or None, "launcher": launcher})
+        if num_processes is None:
+            from rlcli.preflight.processes import with_default_processes
+
+            with showing_notes(Console()):
+                settings, num_processes = with_default_processes(settings, nodes=num_nodes)
         rlcli.train(
             settings,
             num_processes=num_processes,

@@ -16,6 +16,7 @@ from rlcli.config.layout import fewest_processes, make_layout
 from rlcli.config.loading import read_config
 from rlcli.config.notes import log_notes
 from rlcli.config.problems import Problems
+from rlcli.config.schema import Config
 from rlcli.config.secrets import hide_in_data
 from rlcli.errors import UserError
 from rlcli.reporting.preview import show_preview
@@ -27,13 +28,16 @@ Findings = tuple[list[str], dict[str, Any]]  # The problems, and what else was f
 def validate(
     context: typer.Context,
     config: ConfigPath,
-    num_processes: Annotated[int | None, typer.Option(min=1, help="Default: the fewest that can work.")] = None,
+    num_processes: Annotated[int | None, typer.Option(min=1, help="Default: as for `train`.")] = None,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="Plan for other GPUs: 8xH100, 1xRTX4090 or 2x48GB.")
+    ] = None,
     schema_only: Annotated[bool, typer.Option("--schema-only", help="Touch no user code, data or network.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Make unknown keys errors.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check a config, its data and its rewards, and print the plan. Loads no weights."""
-    check = partial(_check, config, context, num_processes, schema_only, strict)
+    check = partial(_check, config, context, num_processes, gpus, schema_only, strict)
     with clean_exit():
         if as_json:
             _print_json(check)
@@ -48,28 +52,47 @@ def validate(
         say(console, f"{config} is valid{', as far as the file alone can tell' if schema_only else ''}.")
 
 
-def _check(path: Path, context: typer.Context, processes: int | None, schema_only: bool, strict: bool) -> Findings:
+def _check(
+    path: Path, context: typer.Context, processes: int | None, gpus: str | None, schema_only: bool, strict: bool
+) -> Findings:
     try:
         reading = read_config(path, overrides_from(path, context), strict)
     except UserError as error:
         return list(error.args), {}
     if (config := reading.config) is None:
         return reading.problems, {}
-    problems, fewest = Problems(config, reading.problems), fewest_processes(config)
-    layout = problems.attempt(make_layout, config, processes or fewest) or make_layout(config, fewest)
-    if schema_only:
-        log_notes(config, processes or max(2, fewest))  # No key is idle just because one process was assumed.
-        return problems.found, {}
+    problems = Problems(config, reading.problems)
+    if not schema_only:
+        facts = _check_in_full(config, processes, gpus, problems)
+        return problems.found, facts
+    fewest = fewest_processes(config)
+    if gpus is not None:
+        problems.add("--gpus needs the model's config.json, which --schema-only does not read. Keep one.")
+    problems.attempt(make_layout, config, processes or fewest)
+    log_notes(config, processes or max(2, fewest))  # No key is idle just because one process was assumed.
+    return problems.found, {}
 
+
+def _check_in_full(config: Config, processes: int | None, gpus: str | None, problems: Problems) -> dict[str, Any]:
     from rlcli import validation
+    from rlcli.planning.gpus import parse_gpus
     from rlcli.preflight.choices import with_sampler_chosen
+    from rlcli.preflight.processes import with_default_processes
     from rlcli.reporting.display import without_library_bars
 
-    config = with_sampler_chosen(config)
+    described = [] if gpus is None else problems.attempt(parse_gpus, gpus)
+    if described is None:
+        return {}
+    config = with_sampler_chosen(config, assumes_vllm=bool(described))
+    if processes is None:
+        config, processes = with_default_processes(config, described)
+        processes = max(processes, fewest_processes(config))
+    layout = problems.attempt(make_layout, config, processes) or make_layout(config, fewest_processes(config))
+    if 0 < len(described) < layout.processes:
+        problems.add(f"--gpus: {layout.processes} processes need as many GPUs, and `{gpus}` has {len(described)}.")
     log_notes(config, layout.processes)
     with without_library_bars(Console()):
-        facts = validation.validate(config, layout, problems)
-    return problems.found, facts
+        return validation.validate(config, layout, described, problems)
 
 
 def _print_json(check: Callable[[], Findings]) -> None:

@@ -15,6 +15,9 @@ def vllm_serve(
     config: ConfigPath,
     host: Annotated[str | None, typer.Option(help="The address to listen on. Default: loopback.")] = None,
     port: Annotated[int | None, typer.Option(help="Default: 8000, or a free port if that is taken.")] = None,
+    num_processes: Annotated[
+        int | None, typer.Option(min=0, help="Training processes to leave room for, on the first GPUs.")
+    ] = None,
 ) -> None:
     """Run the vLLM server for a config in the foreground. `rlcli train` finds and uses it."""
     from rlcli.sampling.vllm import registry
@@ -28,6 +31,6 @@ def vllm_serve(
         listing = new_server(settings, is_shared=True)
         listing = replace(listing, log=str(registry.log_path(listing.port)))
         with registry.listed(listing):  # Before the slow imports, so that a run started just after us waits for us.
-            from rlcli.sampling.vllm.foreground import serve
+            from rlcli.serving import serve
 
-            serve(settings, listing, show=partial(say, console))
+            serve(settings, listing, num_processes, show=partial(say, console))

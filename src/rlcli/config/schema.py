@@ -132,11 +132,11 @@ class Config(Section):
     """Warm-up as a share of the steps."""
 
     pack_length: Count | None = None
-    """Tokens in one forward pass. Changes memory and speed only. Unset: 4096, or 1024 to 2048 on a CPU."""
+    """Tokens in one forward pass. Changes memory and speed only. Unset: a whole group, if that fits."""
     pad_to_multiple_of: Count | None = None
     """Pad rows to a multiple of this many tokens, for devices that compile each new shape."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass, to save memory. Unset: if a group does not fit a GPU without."""
     bf16: bool | Literal["auto"] = "auto"
     """Compute in bfloat16. `auto`: on a GPU that has it, and not on a CPU. Trained weights stay in float32."""
     tf32: bool | Literal["auto"] = "auto"

@@ -100,11 +100,11 @@ class TrlConfig(Section):
     """Variables for the chat template, such as `enable_thinking: false`."""
 
     use_vllm: bool | None = None
-    """Generate with vLLM. Unset: if vLLM and a GPU are both present."""
+    """Generate with vLLM. Unset: if vLLM and a GPU are both present, and it fits."""
     vllm_mode: Literal["server", "colocate"] | None = None
-    """`colocate` puts the server on the trainer's GPUs. Otherwise it gets its own if there are enough."""
-    vllm_enable_sleep_mode: bool = False
-    """On a shared GPU, the server frees its memory while the trainer works."""
+    """`colocate` puts the server on the trainer's GPUs. Otherwise it gets those that no trainer uses, if any."""
+    vllm_enable_sleep_mode: bool | None = None
+    """On a shared GPU, the server frees its memory during the update. Unset: unless there is room for both."""
     vllm_server_host: Text | None = None
     """The machine of a server to use. If it is this one and no server is there, rlcli starts one."""
     vllm_server_port: Port | None = None
@@ -183,12 +183,12 @@ class VllmConfig(Section):
     """The address to listen on. Unset: loopback."""
     port: Port | None = None
     """The port to listen on. Unset: a free one."""
-    tensor_parallel_size: Count = 1
-    """GPUs that share one copy of the model."""
-    data_parallel_size: Count = 1
-    """Copies of the model."""
+    tensor_parallel_size: Count | None = None
+    """GPUs that share one copy of the model. Unset: the fewest that leave room for the cache."""
+    data_parallel_size: Count | None = None
+    """Copies of the model. Unset: enough to use all of the server's GPUs."""
     gpu_memory_utilization: Annotated[Share, Field(gt=0)] | None = None
-    """The server's share of each GPU's memory. Unset: 0.9, or 0.3 beside the trainer."""
+    """The server's share of each GPU's memory. Unset: 0.9, or what the trainer leaves of a shared GPU."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """The server's precision. `auto` is the trainer's."""
     max_model_len: Count | None = None
@@ -215,7 +215,8 @@ class VllmConfig(Section):
 
     @property
     def gpu_count(self) -> int:
-        return self.tensor_parallel_size * self.data_parallel_size
+        """The fewest GPUs that the server takes."""
+        return (self.tensor_parallel_size or 1) * (self.data_parallel_size or 1)
 
 
 class RayConfig(Section):

@@ -33,10 +33,10 @@ def main(mailbox: Mailbox, rank: int) -> None:
 def _play_part(mailbox: Mailbox, rank: int) -> BaseException | None:
     try:
         if listing := mailbox.server():
-            from rlcli.sampling.vllm.foreground import serve
+            from rlcli.serving import serve
 
             with registry.listed(listing):
-                serve(mailbox.config(), listing, show=None)
+                serve(mailbox.config(), listing, trainers=0, show=None)
         else:
             from rlcli.builder import run_process
 

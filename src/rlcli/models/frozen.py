@@ -36,13 +36,13 @@ class _Frozen(nn.Module):
 def frozen_for_sampling(policy: Policy) -> Iterator[Head]:
     """Stand copies in for the layers, whose own weights never change. Yields the head to use meanwhile.
 
-    Only in float32: merged in bfloat16, a small update would be rounded away.
+    Only in float32: merged in bfloat16, a small update would be rounded away. Not on a GPU, whose plan has no room.
     """
     places = list(_plain_layers(policy.causal_lm.base_model))
     size = sum(layer.weight.nbytes for layer in [policy.head.layer, *(layer for _, _, layer in places)])
     hardware = policy.hardware
     fits = policy.world.size * size <= COPY_SHARE_OF_MEMORY * hardware.memory_bytes
-    if hardware.dtype != torch.float32 or not policy.shares_prompts or not fits:
+    if hardware.dtype != torch.float32 or hardware.device.type == "cuda" or not policy.shares_prompts or not fits:
         yield policy.head
         return
     try:

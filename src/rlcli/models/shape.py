@@ -4,13 +4,20 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+# Their configs do not say that they normalise queries and keys.
+HEAD_NORMALISING_FAMILIES = ("qwen3", "gemma3", "gemma4", "olmo2", "olmo3")
+
 
 @dataclass(frozen=True)
 class Shape:
     layers: int
     hidden: int
     intermediate: int  # Of the experts that one token uses, in a mixture.
-    key_width: int
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+    normalises_heads: bool = False
 
     @classmethod
     def of(cls, model_config: PreTrainedConfig) -> "Shape":
@@ -22,13 +29,24 @@ class Shape:
 
         hidden, heads = size("hidden_size", 0), size("num_attention_heads", 1)
         intermediate = size("moe_intermediate_size", size("intermediate_size", 4 * hidden))
-        key_width = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
-        return cls(size("num_hidden_layers", 1), hidden, intermediate * size("num_experts_per_tok", 1), key_width)
+        return cls(
+            layers=size("num_hidden_layers", 1),
+            hidden=hidden,
+            intermediate=intermediate * size("num_experts_per_tok", 1),
+            heads=heads,
+            key_heads=size("num_key_value_heads", heads),
+            head_size=size("head_dim", hidden // heads),
+            vocabulary=size("vocab_size", 1),
+            normalises_heads=config.model_type.startswith(HEAD_NORMALISING_FAMILIES),
+        )
 
     @property
-    def activations_per_layer(self) -> int:
-        """Numbers that a token keeps for the backward pass, as counted on a Llama."""
-        return 9 * self.hidden + 4 * self.intermediate
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.head_size
 
     @property
     def cache_per_token(self) -> int:

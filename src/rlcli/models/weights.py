@@ -40,6 +40,17 @@ def checkpoint_weights(
         yield from revert_weight_conversion(model, converted).items()
 
 
+@torch.no_grad()
+def adapter_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """The matrices of a plain adapter. Its scale is multiplied into B, so that they are rounded only once."""
+    modules: Iterator[tuple[str, Any]] = policy.causal_lm.named_modules()
+    layers = [(name, layer) for name, layer in modules if hasattr(layer, "lora_A")]
+    for name, layer in layers:
+        down, up = (whole(layer.get_parameter(f"{side}.{ADAPTER}.weight")) for side in ("lora_A", "lora_B"))
+        yield f"{name}.lora_A.weight", down.to(dtype, copy=True)
+        yield f"{name}.lora_B.weight", (up * layer.scaling[ADAPTER]).to(dtype)
+
+
 def _weights(module: Any, prefix: str, merged: bool) -> Iterator[tuple[str, Tensor]]:
     if isinstance(module, ModulesToSaveWrapper):
         yield from _weights(module.modules_to_save[ADAPTER] if merged else module.original_module, prefix, merged)
@@ -65,10 +76,10 @@ def _is_quantised(tensor: Tensor) -> bool:
     return hasattr(tensor, "quant_state")
 
 
-def has_plain_adapter(policy: Policy, max_rank: int) -> bool:
+def has_plain_adapter(model: Any, max_rank: int) -> bool:
     """Whether all that is trained is LoRA on inner linear layers, which vLLM can load as an adapter."""
-    model = policy.model
-    if not isinstance(model, PeftModel) or isinstance(policy.head.layer, LoraLayer):
+    head = model.get_output_embeddings()
+    if not isinstance(model, PeftModel) or isinstance(head, LoraLayer):
         return False
     return all(
         isinstance(module, LoraLayer)

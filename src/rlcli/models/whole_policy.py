@@ -1,5 +1,6 @@
 """The policy seen as one model, however it is sharded. Every process must take part in each method."""
 
+import gc
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from rlcli.models.policy import Policy
 from rlcli.models.rows import Segment, build_row
-from rlcli.models.weights import checkpoint_weights
+from rlcli.models.weights import adapter_weights, checkpoint_weights
 from rlcli.parallel.sharding import whole
 
 
@@ -28,6 +29,15 @@ class WholePolicy:
         self, dtype: torch.dtype, merged: bool = True, without: str | None = None
     ) -> Generator[tuple[str, Tensor], None, None]:
         yield from checkpoint_weights(self.policy, dtype, merged, without)
+
+    def adapter_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        return dict(adapter_weights(self.policy, dtype))
+
+    def free_cache(self) -> None:
+        """Hand the memory that torch keeps for reuse back to the device, where another process needs it."""
+        gc.collect()
+        torch.accelerator.empty_cache()
+        self.policy.world.gather(None)  # The leader must not go on until every process has done so.
 
     def save_adapter(self, folder: Path, with_embeddings: bool = False) -> None:
         model, lm = self.policy.model, self.policy.causal_lm

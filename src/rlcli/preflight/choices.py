@@ -1,22 +1,25 @@
 """Settle what a config leaves open."""
 
-from rlcli.config.layout import Layout
 from rlcli.config.schema import Config
-from rlcli.models.hardware import Hardware
 from rlcli.models.lora import stored_adapter
+from rlcli.planning.gpus import visible_gpus
+from rlcli.planning.plan import DevicePlan
 from rlcli.preflight.inputs import Inputs
-from rlcli.sampling.vllm.devices import visible_gpus
 from rlcli.sampling.vllm.installation import find_executable
 
-# A CPU is no faster on longer rows, so its rows are only as long as it takes to share a prompt.
-CPU_PACK_LENGTHS, GPU_PACK_LENGTH = (1024, 2048), 4096
 
-
-def with_sampler_chosen(config: Config) -> Config:
+def with_sampler_chosen(config: Config, assumes_vllm: bool = False) -> Config:
+    """`trl.use_vllm` stays unset only where vLLM is at hand. There the plan uses it if it fits."""
     if config.trl.use_vllm is not None:
         return config
-    use_vllm = bool(config.vllm.servers or (visible_gpus() and find_executable(config)))
-    return config.model_copy(update={"trl": config.trl.model_copy(update={"use_vllm": use_vllm})})
+    is_at_hand = assumes_vllm or bool(visible_gpus() and find_executable(config))
+    if config.vllm.servers or (is_at_hand and config.vllm.max_model_len):
+        return _with_trl(config, use_vllm=True)
+    return config if is_at_hand else _with_trl(config, use_vllm=False)
+
+
+def _with_trl(config: Config, **settings: object) -> Config:
+    return config.model_copy(update={"trl": config.trl.model_copy(update=settings)})
 
 
 def with_adapters_own_settings(config: Config) -> Config:
@@ -37,21 +40,20 @@ def with_adapters_own_settings(config: Config) -> Config:
     return config.model_copy(update=settings)
 
 
-def as_used(config: Config, inputs: Inputs, hardware: Hardware, layout: Layout) -> Config:
-    """The config with its defaults worked out, in a form that works from any folder."""
-    longest_group = inputs.longest_prompt + config.trl.num_generations * config.trl.max_completion_length
-    cpu_length = min(max(longest_group, CPU_PACK_LENGTHS[0]), CPU_PACK_LENGTHS[1])
-    usual_length = layout.context * (cpu_length if hardware.device.type == "cpu" else GPU_PACK_LENGTH)
-    longest_rollout = inputs.longest_prompt + config.trl.max_completion_length
-    return config.model_copy(
+def as_used(config: Config, inputs: Inputs, devices: DevicePlan) -> Config:
+    """The config with its defaults worked out, in a form that works from any folder.
+
+    The server's place and memory stay as the user gave them, so that another machine gets a plan of its own.
+    """
+    return _with_trl(config, reward_weights=config.trl.weights, use_vllm=devices.uses_vllm).model_copy(
         update={
-            "trl": config.trl.model_copy(update={"reward_weights": config.trl.weights}),
             "search_paths": [str(folder) for folder in config.folders],
             "prompts_per_step": inputs.plan.prompts_per_step,
             "max_steps": inputs.plan.steps,
             "warmup_steps": inputs.plan.warmup_steps,
             "warmup_ratio": None,
-            "pack_length": config.pack_length or max(usual_length, longest_rollout),
+            "pack_length": devices.rows.pack_length,
+            "gradient_checkpointing": devices.rows.gradient_checkpointing,
             # Running the copy must not wipe or rewind the run that it came from.
             "overwrite_output_dir": False,
             "resume_from_checkpoint": None,

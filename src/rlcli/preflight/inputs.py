@@ -21,7 +21,7 @@ from rlcli.data.tokenizer import load_tokenizer
 from rlcli.errors import UserError
 from rlcli.models.loading import end_of_turn_ids, load_model_config
 from rlcli.models.probe import is_hybrid
-from rlcli.preflight.memory import ModelSize, measure_model
+from rlcli.planning.model_size import ModelSize, measure_model
 from rlcli.rewards.calls import Reward
 from rlcli.rewards.probes import probe_rollouts
 from rlcli.rewards.trial import Probe, check_rewards
@@ -68,7 +68,7 @@ def load_inputs(config: Config, layout: Layout, scratch: Path, problems: Problem
         problems.attempt(_check_context_size, model_config, layout.context)
         model_size = problems.attempt(measure_model, config, model_config)
     if not tokenizer:
-        _check_sources(config, problems)
+        check_sources(config, problems)
     schemas = describe_tools(config, problems) if config.rollout.tools else []
     tools = choose_format(tokenizer, schemas, config.trl.chat_template_kwargs) if tokenizer and schemas else None
     context, encoder = context_length(config, model_config), tools.encoder if tools else None
@@ -119,7 +119,7 @@ def _warn_of_blanks(tables: list[Table], rewards: list[Reward]) -> None:
                 )
 
 
-def _check_sources(config: Config, problems: Problems) -> None:
+def check_sources(config: Config, problems: Problems) -> None:
     """Without a tokenizer, all that can be said of the data is whether it opens."""
     for key in ("datasets", "test_datasets"):
         for index, source in enumerate(getattr(config, key)):

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from rich.console import Console
@@ -10,12 +11,24 @@ from rich.text import Text
 from rlcli.reporting.terminal import say
 
 LONGEST_PROMPT, LONGEST_VALUE = 3000, 300
+BAR_WIDTH = 32
 
 
 def show_preview(console: Console, facts: dict[str, Any]) -> None:
+    sections = _data_sections(facts) if "example" in facts else {}
+    sections["Plan"] = list(_plan(facts["plan"]))
+    sections["Process counts that the layout allows"] = list(map(_process_count, facts["process_counts"]))
+    for title, lines in sections.items():
+        if lines:
+            console.print(Text(f"\n{title}", "bold"))
+            say(console, textwrap.indent("\n".join(lines), "  "))
+    console.print()
+
+
+def _data_sections(facts: dict[str, Any]) -> dict[str, list[str]]:
     example = facts["example"]
     arguments = example["reward_arguments"]
-    sections = {
+    return {
         f"The model's first prompt ({example['tokens']} tokens)": [
             f"From {example['origin']}:",
             textwrap.indent(_shortened(example["rendered_prompt"], LONGEST_PROMPT), "| ", lambda _: True),
@@ -25,14 +38,7 @@ def show_preview(console: Console, facts: dict[str, Any]) -> None:
         ],
         "Rewards": list(map(_reward, facts["rewards"])),
         "Prompt lengths": list(_lengths(facts)),
-        "Plan": list(_plan(facts["plan"])),
-        "Process counts that fit, on GPUs": list(map(_process_count, facts["process_counts"])),
     }
-    for title, lines in sections.items():
-        if lines:
-            console.print(Text(f"\n{title}", "bold"))
-            say(console, textwrap.indent("\n".join(lines), "  "))
-    console.print()
 
 
 def _reward(reward: dict[str, Any]) -> str:
@@ -51,21 +57,52 @@ def _lengths(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _plan(plan: dict[str, Any]) -> Iterator[str]:
+    steps = f"{plan['steps']:,} steps" if plan["steps"] else "steps"
+    epochs = f" ({plan['epochs']:.2g} epochs)" if plan["epochs"] else ""
     yield (
-        f"{plan['algorithm']}: {plan['steps']:,} steps of {plan['prompts_per_step']} prompts x "
-        f"{plan['num_generations']} completions of up to {plan['max_completion_length']} tokens "
-        f"({plan['epochs']:.2g} epochs)"
+        f"{plan['algorithm']}: {steps} of {plan['prompts_per_step']} prompts x "
+        f"{plan['num_generations']} completions of up to {plan['max_completion_length']} tokens{epochs}"
     )
     yield f"devices: {plan['devices']}; sampler: {plan['sampler']}"
-    if memory := plan["memory_bytes"]:
+    if plan["parameters"]:
         yield f"trains {plan['trained_parameters']:,} of {plan['parameters']:,} parameters"
+    if memory := plan["memory_bytes"]:
         parts = ", ".join(f"{name} {_gigabytes(size)}" for name, size in memory.items())
         total, available = _gigabytes(sum(memory.values())), _gigabytes(plan["device_memory_bytes"])
         yield f"memory per process, estimated: {total} of {available} GB ({parts})"
+        yield from device_lines(plan)
+
+
+def device_lines(plan: dict[str, Any]) -> Iterator[str]:
+    """What the planner chose, and a bar for each phase on each run of like GPUs."""
+    checkpointing = "with" if plan["gradient_checkpointing"] else "without"
+    yield f"update: rows of up to {plan['pack_length']:,} tokens, {checkpointing} gradient checkpointing"
+    if (server := plan["vllm"]) and server["gpus"]:
+        replicas, split = server["data_parallel_size"], server["tensor_parallel_size"]
+        sleep = ", asleep during the update" if server["sleeps"] else ""
+        yield (
+            f"vLLM: {replicas} replica{'s' if replicas > 1 else ''} on {split} GPU{'s' if split > 1 else ''} each, "
+            f"with {server['memory_share']:.0%} of the memory and a cache of {server['cache_tokens']:,} tokens{sleep}"
+        )
+    if plan["weight_sync"]:
+        yield f"weight sync: {plan['weight_sync']}"
+    for _, alike in groupby(plan["gpus"], key=lambda gpu: gpu | {"name": ""}):
+        first, *others = alike
+        names = f"GPUs {first['name']} to {others[-1]['name']}" if others else f"GPU {first['name']}"
+        yield f"{names}, {_gigabytes(first['total_bytes'])} GB{' each' if others else ''}:"
+        for phase in ("sampling", "update"):
+            yield f"  {phase:<9}{_bar(first[phase], first['total_bytes'])}"
+
+
+def _bar(use: dict[str, int], total_bytes: int) -> str:
+    trainer, vllm = use["trainer_bytes"], use["vllm_bytes"]
+    bar = ("T" * round(BAR_WIDTH * trainer / total_bytes)).ljust(round(BAR_WIDTH * (trainer + vllm) / total_bytes), "v")
+    sizes = " + ".join(f"{name} {_gigabytes(size)}" for name, size in (("trainer", trainer), ("vLLM", vllm)) if size)
+    return f"[{bar:.<{BAR_WIDTH}}] {sizes or 'idle'}"
 
 
 def _process_count(count: dict[str, Any]) -> str:
-    memory = f", about {_gigabytes(size)} GB per GPU" if (size := count["gpu_memory_bytes"]) else ""
+    memory = f", at least {_gigabytes(size)} GB per GPU to train" if (size := count["gpu_memory_bytes"]) else ""
     return f"--num-processes {count['processes']}: {count['prompts_per_step']} prompts per step{memory}"
 
 

@@ -14,28 +14,36 @@ from rlcli.models.head import Head
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
+from rlcli.planning import memory
+from rlcli.planning.training import MAX_COMPLETIONS_AT_ONCE
 from rlcli.sampling.decoders import Decoder, SharedPromptDecoder, StockDecoder
 from rlcli.sampling.drawing import TokenDrawer
 from rlcli.sampling.protocol import Request, Sample
 from rlcli.types import Metrics, Rollout
 
-MAX_COMPLETIONS_AT_ONCE = 256  # Bounds the logits.
-CACHE_SHARE_OF_MEMORY = 0.2
+SHARE_OF_CPU_MEMORY = 0.2
 LESS_MEMORY = "Lower `trl.max_completion_length` or `trl.num_generations`, or sample with vLLM on another GPU"
 
 
 class BuiltinSampler:
-    def __init__(self, policy: Policy, settings: TrlConfig, text: CompletionDecoder) -> None:
+    def __init__(
+        self, policy: Policy, settings: TrlConfig, text: CompletionDecoder, wave_bytes: int | None = None
+    ) -> None:
+        """`wave_bytes` is the memory that the plan gives it on a GPU."""
         self.metrics: Metrics = {}
         self.concurrently: Sample | None = None
         self._policy = policy
         self._shape = Shape.of(policy.causal_lm.config)
         self._settings = settings
         self._text = text
+        self._wave_bytes = wave_bytes or SHARE_OF_CPU_MEMORY * policy.hardware.memory_bytes
         self._version = 0
 
     def sync(self, version: int) -> None:
         self._version = version
+
+    def make_room(self) -> None:
+        """It holds no memory between calls."""
 
     def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         hardware = self._policy.hardware
@@ -96,13 +104,11 @@ class BuiltinSampler:
     def _fits(self, wave: list[Request]) -> bool:
         if not self._policy.shares_prompts:
             return False
-        hardware = self._policy.hardware
-        token_bytes = Shape.of(self._policy.causal_lm.config).cache_per_token * hardware.dtype.itemsize
         completions = sum(request.count for request in wave)
-        tokens = len(wave) * max(len(request.prompt_ids) for request in wave)
-        tokens += completions * self._settings.max_completion_length
-        budget = CACHE_SHARE_OF_MEMORY * hardware.memory_bytes
-        return completions <= MAX_COMPLETIONS_AT_ONCE and tokens * token_bytes <= budget
+        prompt_tokens = len(wave) * max(len(request.prompt_ids) for request in wave)
+        width, length = self._policy.hardware.dtype.itemsize, self._settings.max_completion_length
+        size = memory.wave(self._shape, width, prompt_tokens, completions, length)
+        return completions <= MAX_COMPLETIONS_AT_ONCE and size <= self._wave_bytes
 
 
 def _close_gaps(goes_on: list[bool]) -> list[int]:

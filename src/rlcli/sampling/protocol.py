@@ -33,3 +33,6 @@ class Sampler(Protocol):
 
     def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         """`count` completions for each request, in order."""
+
+    def make_room(self) -> None:
+        """Give up the memory that it holds on the trainer's GPUs, until the next `sync` or `sample`."""

@@ -22,6 +22,9 @@ class SpreadSampler:
     def sync(self, version: int) -> None:
         self._sampler.sync(version)
 
+    def make_room(self) -> None:
+        self._sampler.make_room()
+
     def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         world = self._policy.world
         ours: list[list[Rollout]] | BaseException

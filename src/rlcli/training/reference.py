@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from rlcli.models.policy import Policy
 from rlcli.parallel.sharding import local
 

@@ -38,7 +38,8 @@ def launch(config: Config, processes: int) -> None:
         paths = {"output_dir": str(folder.path.absolute()), "search_paths": list(map(str, config.folders))}
     config = config.model_copy(update=paths)
     with interrupts.handling(), showing_notes(Console()), _connected(config):
-        _run(_fitted_to_cluster(config), processes, folder)
+        gpus = ray.cluster_resources().get("GPU", 0)
+        _run(_fitted_to_cluster(config, processes, gpus), processes, folder)
 
 
 @contextmanager
@@ -69,19 +70,27 @@ def _join(code: Path) -> None:
         ) from None
 
 
-def _fitted_to_cluster(config: Config) -> Config:
+def _fitted_to_cluster(config: Config, processes: int, gpus: float) -> Config:
     """The defaults that depend on hardware go by the cluster's, not by this machine's."""
-    use_gpu, use_vllm = config.ray.use_gpu, config.trl.use_vllm
-    if use_gpu is None:
-        use_gpu = bool(ray.cluster_resources().get("GPU"))
+    use_gpu = bool(gpus) if config.ray.use_gpu is None else config.ray.use_gpu
+    trl = config.trl
+    use_vllm = trl.use_vllm
     if use_vllm is None:
         use_vllm = bool(config.vllm.servers or config.ray.vllm_servers > 1 or (use_gpu and find_executable(config)))
-    return config.model_copy(
-        update={
-            "ray": config.ray.model_copy(update={"use_gpu": use_gpu}),
-            "trl": config.trl.model_copy(update={"use_vllm": use_vllm}),
-        }
-    )
+    if use_vllm and use_gpu and _has_only_trainers_gpus(config, processes, gpus):
+        # The first trainer plans the shared GPUs, as it does without Ray, and may find that vLLM does not fit.
+        trl = trl.model_copy(update={"vllm_mode": "colocate"})
+    else:
+        trl = trl.model_copy(update={"use_vllm": use_vllm})
+    return config.model_copy(update={"ray": config.ray.model_copy(update={"use_gpu": use_gpu}), "trl": trl})
+
+
+def _has_only_trainers_gpus(config: Config, processes: int, gpus: float) -> bool:
+    """And the config does not ask for servers with GPUs of their own, for which more nodes may yet start."""
+    asks_for_own_gpus = config.trl.vllm_mode == "server" or config.ray.vllm_servers > 1 or config.rollout.async_steps
+    if asks_for_own_gpus or config.chooses_servers:
+        return False
+    return processes <= gpus < processes + config.vllm.gpu_count
 
 
 def _run(config: Config, processes: int, folder: RunFolder) -> None:

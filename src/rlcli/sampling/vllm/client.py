@@ -1,12 +1,13 @@
 """vLLM's HTTP routes. No request waits without a deadline."""
 
 import multiprocessing
-import time
-from collections.abc import Iterator, Sequence
+import resource
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 
@@ -16,8 +17,12 @@ from rlcli.sampling.vllm.registry import Listing
 from rlcli.sampling.vllm.standalone.rlcli_gate import CHANGED_HEADER, LEASE_ROUTE, TOKEN_VARIABLE
 
 HEALTH_SECONDS = 5
-CACHE_RESET_ATTEMPTS = 20
-MAX_REQUESTS_AT_ONCE = 256
+MAX_REQUESTS_AT_ONCE = 1024  # As many sequences as vLLM runs on a large GPU.
+OPEN_FILES = 65536
+REPLICA_HEADER = "X-data-parallel-rank"
+MOST_CHECKS_WITHOUT_COUNTERS = 19  # With --disable-log-stats a long reply and a stuck server look the same.
+
+T = TypeVar("T")
 
 
 class ServerDown(RunError):
@@ -34,32 +39,44 @@ class Lease:
     weights_changed: bool
 
 
+@dataclass(frozen=True)
+class Completion:
+    """A request to /v1/completions."""
+
+    body: dict[str, Any]
+    replica: int | None = None  # None leaves it to the server.
+
+
 class VllmClient:
     def __init__(self, listing: Listing, timeout: float) -> None:
         self.url = network.url(network.reachable(listing.host), listing.port)
-        self._timeout = timeout
+        self.timeout = timeout
         self._lease: httpx.Response | None = None
+        self._reading = threading.Lock()
+        _allow_many_connections()
+        authorisation = {"Authorization": f"Bearer {listing.token}"} if listing.token else {}
         self._http = httpx.Client(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {listing.token}"} if listing.token else {},
             timeout=timeout,
             # No idle connections: the server closes them during a long update, which would look like its death.
+            headers=authorisation | {"Connection": "close"},
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,  # A proxy must not see the token.
         )
 
     def is_healthy(self) -> bool:
         with suppress(httpx.TransportError):
-            return self._http.get("/health", timeout=min(HEALTH_SECONDS, self._timeout)).is_success
+            return self._http.get("/health", timeout=min(HEALTH_SECONDS, self.timeout)).is_success
         return False
 
     def get(self, route: str, **parameters: Any) -> Any:
         return self._json(self._send("GET", route, params=parameters))
 
-    def post(self, route: str, body: Any = None, **parameters: Any) -> Any:
+    def post(self, route: str, body: Any = None, extra_seconds: float = 0, **parameters: Any) -> Any:
         """If the engine dies meanwhile, vLLM stops listening but leaves the request hanging."""
+        options = {"json": body, "params": parameters, "timeout": self.timeout + extra_seconds}
         with ThreadPool(1) as thread:
-            reply = thread.apply_async(self._send, ("POST", route), {"json": body, "params": parameters})
+            reply = thread.apply_async(self._send, ("POST", route), options)
             while True:
                 with suppress(multiprocessing.TimeoutError):
                     return self._json(reply.get(HEALTH_SECONDS))
@@ -86,35 +103,36 @@ class VllmClient:
         changed = response.headers.get(CHANGED_HEADER)
         return Lease(is_exclusive=changed is not None, weights_changed=changed != "false")
 
-    def reset_prefix_cache(self) -> None:
-        for _ in range(CACHE_RESET_ATTEMPTS):  # It declines while an aborted request still holds blocks.
-            if (self.post("/reset_prefix_cache") or {}).get("success"):
-                return
-            time.sleep(0.25)
-        raise RequestRefused(f"vLLM at {self.url} would not clear its prefix cache. Another client may be using it")
+    def complete(self, completions: Sequence[Completion], read: Callable[[Any], T]) -> list[T]:
+        """Run completions side by side. They may take any time, so long as the server keeps making tokens.
 
-    def complete(self, bodies: Sequence[dict[str, Any]]) -> Iterator[Any]:
-        """Run completions side by side. They may take any time, so long as the server keeps making tokens."""
+        A parsed reply is many times the size of what `read` takes from it, so only one exists at a time.
+        """
 
-        def send(body: dict[str, Any]) -> Any:
-            no_read_limit = httpx.Timeout(self._timeout, read=None)
-            return self._json(self._send("POST", "/v1/completions", json=body, timeout=no_read_limit))
+        def send(completion: Completion) -> T:
+            headers = {} if completion.replica is None else {REPLICA_HEADER: str(completion.replica)}
+            no_read_limit = httpx.Timeout(self.timeout, read=None)
+            reply = self._send("POST", "/v1/completions", json=completion.body, headers=headers, timeout=no_read_limit)
+            with self._reading:
+                return read(self._json(reply))
 
         # This pool's threads are daemons, so an interrupt does not wait for them.
-        with ThreadPool(min(len(bodies), MAX_REQUESTS_AT_ONCE)) as pool:
-            replies = pool.imap(send, bodies)
-            for _ in bodies:
-                yield self._next_while_busy(replies)
+        with ThreadPool(min(len(completions), MAX_REQUESTS_AT_ONCE)) as pool:
+            results = pool.imap(send, completions)
+            return [self._next_while_busy(results) for _ in completions]
 
-    def _next_while_busy(self, replies: Any) -> Any:
-        counters = None
+    def _next_while_busy(self, results: Any) -> Any:
+        counters, idle_checks = None, 0
         while True:
             with suppress(multiprocessing.TimeoutError):
-                return replies.next(self._timeout / 2)
+                return results.next(self.timeout / 2)
             lines = self._send("GET", "/metrics").text.splitlines()
             before, counters = counters, [line for line in lines if "_tokens_total" in line]
-            if counters == before:
+            idle_checks = idle_checks + 1 if counters == before else 0
+            if counters and idle_checks:
                 raise ServerDown(f"vLLM at {self.url} made no token within `trl.vllm_server_timeout`")
+            if idle_checks >= MOST_CHECKS_WITHOUT_COUNTERS:
+                raise ServerDown(f"vLLM at {self.url} gave no reply within ten times `trl.vllm_server_timeout`")
 
     def _send(self, method: str, route: str, **options: Any) -> httpx.Response:
         try:
@@ -147,3 +165,10 @@ class VllmClient:
     def close(self) -> None:
         self._release()
         self._http.close()
+
+
+def _allow_many_connections() -> None:
+    """Each request is an open file, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES if hard < 0 else min(OPEN_FILES, hard), hard))

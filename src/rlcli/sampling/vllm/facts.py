@@ -22,6 +22,7 @@ class ServerFacts:
     max_lora_rank: int  # 0 without LoRA.
     has_nccl: bool
     can_sleep: bool
+    replicas: int
     adapters: list[str]
 
 
@@ -50,6 +51,7 @@ def inspect_server(client: VllmClient, needs: Needs) -> ServerFacts:
             max_lora_rank=(settings["lora_config"] or {}).get("max_lora_rank", 0),
             has_nccl=(settings.get("weight_transfer_config") or {}).get("backend") == "nccl",
             can_sleep=bool(model.get("enable_sleep_mode")),
+            replicas=settings["parallel_config"]["data_parallel_size"],
             adapters=[card["id"] for card in cards if card.get("parent")],
         )
     except (RequestRefused, LookupError, TypeError, StopIteration):

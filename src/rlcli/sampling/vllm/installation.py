@@ -19,9 +19,14 @@ INSTALL = f"pip install 'vllm>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] +
 def find_executable(config: Config) -> str | None:
     if (name := config.vllm.executable) and (file := config.find(name)) and file.is_file():
         return shutil.which(file)
+    return which_vllm(name)
+
+
+def which_vllm(name: str | None) -> str | None:
     # Beside this Python first: its environment need not be activated.
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    return shutil.which(name or "vllm", path=search)
+    found = shutil.which(name or "vllm", path=search)
+    return str(Path(found).absolute()) if found else None
 
 
 def require_executable(config: Config) -> str:
@@ -39,6 +44,11 @@ def installed_version(executable: str) -> str | None:
     """From the environment's metadata, since `vllm --version` takes many seconds."""
     libraries = Path(executable).resolve().parent.parent.glob("lib/python*/*-packages")
     return next((d.version for d in metadata.distributions(name="vllm", path=list(map(str, libraries)))), None)
+
+
+def importable_version() -> str | None:
+    """Of the vLLM in this Python's own environment, whose transfer engine the trainer can use."""
+    return next((distribution.version for distribution in metadata.distributions(name="vllm")), None)
 
 
 def check_version(version: str) -> None:

@@ -7,17 +7,17 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from rlcli import network
 from rlcli.config.schema import Config
+from rlcli.errors import RunError
+from rlcli.planning.plan import DevicePlan
 from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.addresses import find_server, model_name, new_server
 from rlcli.sampling.vllm.check import PROBE_TEXT, PROBE_TOKENS
 from rlcli.sampling.vllm.command import ServeCommand
-from rlcli.sampling.vllm.connection import Link
-from rlcli.sampling.vllm.devices import DevicePlan, plan_devices, visible_gpus
+from rlcli.sampling.vllm.connection import Connection, Link
 from rlcli.sampling.vllm.facts import Needs
 from rlcli.sampling.vllm.installation import check_version, installed_version, require_executable
 from rlcli.sampling.vllm.registry import Listing
@@ -33,62 +33,80 @@ LOG_FILE, TRANSFER_FOLDER = "vllm.log", ".vllm-weights"
 class ServedModel:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    dtype: torch.dtype
+    parameters: int
     context_length: int | None  # The most that a request needs, if that is known.
 
 
 @contextmanager
-def server_for_run(config: Config, model: ServedModel, output: Path, processes: int) -> Iterator[tuple[Server, Link]]:
-    """Returns at once. A new server goes on starting while the trainer loads."""
+def server_for_run(config: Config, model: ServedModel, plan: DevicePlan, output: Path) -> Iterator[Connection]:
+    """A new server on GPUs of its own goes on starting while the trainer loads.
+
+    On the trainer's GPUs it must be ready, and asleep if it sleeps, before the trainer allocates anything: vLLM
+    counts all memory that is taken while it starts as its own.
+    """
     assert model.context_length
     folder = output.resolve() / TRANSFER_FOLDER  # Servers take turns with it.
-    probe = model.tokenizer.encode(PROBE_TEXT)[: min(PROBE_TOKENS, model.context_length - 1)]
     with ExitStack() as stack:
         shutil.rmtree(folder, ignore_errors=True)  # A killed run's.
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        server: Server
-        if listing := find_server(config):
-            server = Server(listing, config.trl.vllm_server_timeout)
-            has_own_gpus = _is_on_other_gpus(listing, processes)
-            if listing not in registry.placed():
-                log.info(f"Using the vLLM server at {server.client.url}, which keeps its own `vllm:` settings.")
-        else:
-            listing = replace(new_server(config, is_shared=False), log=str(output / LOG_FILE))
-            devices = plan_devices(config, visible_gpus(), processes)
-            stack.enter_context(registry.listed(listing))
-            server = start_server(config, model, listing, devices, folder)
-            has_own_gpus = bool(devices.server) and not devices.is_shared
-        stack.enter_context(closing(server))
-        needs = Needs(model_name(config), model.context_length)
-        base_differs = config.adapter == "qlora" or needs_staging(config, model.config, model.tokenizer)
-        sleeps, versions = config.trl.vllm_enable_sleep_mode, config.rollout.versions_in_flight
-        yield server, Link(needs, folder, probe, has_own_gpus, base_differs, sleeps, config.corrects_sampler, versions)
+        server = stack.enter_context(closing(_find_or_start(config, model, plan, output, stack)))
+        sleeps = plan.vllm_sleeps or (bool(config.trl.vllm_enable_sleep_mode) and not server.is_ours)
+        link = Link(
+            needs=Needs(model_name(config), model.context_length),
+            shared_folder=folder,
+            probe=model.tokenizer.encode(PROBE_TEXT)[: min(PROBE_TOKENS, model.context_length - 1)],
+            base_parameters=model.parameters,
+            has_own_gpus=_is_on_other_gpus(server.listing, plan),
+            shares_gpus=plan.shares_gpus_with_vllm or sleeps,
+            base_differs=config.adapter == "qlora" or needs_staging(config, model.config, model.tokenizer),
+            sleeps=sleeps,
+            corrects=config.corrects_sampler,
+            versions_in_flight=config.rollout.versions_in_flight,
+        )
+        connection = Connection(server, link)
+        if link.shares_gpus:
+            with server.explaining_failures():
+                connection.open()
+                connection.sleep()
+        yield connection
 
 
-def start_server(config: Config, model: ServedModel, listing: Listing, devices: DevicePlan, folder: Path) -> OwnServer:
+def _find_or_start(config: Config, model: ServedModel, plan: DevicePlan, output: Path, stack: ExitStack) -> Server:
+    if listing := find_server(config):
+        server = Server(listing, config.trl.vllm_server_timeout)
+        if listing not in registry.placed():
+            log.info(f"Using the vLLM server at {server.client.url}, which keeps its own `vllm:` settings.")
+        return server
+    if plan.server is None:
+        raise RunError("The vLLM server that this run was planned beside has stopped. Start the run again.")
+    listing = replace(new_server(config, is_shared=False), log=str(output / LOG_FILE), gpus=list(plan.server.gpus))
+    stack.enter_context(registry.listed(listing))
+    return start_server(config, model, listing, plan, output.resolve() / TRANSFER_FOLDER)
+
+
+def start_server(config: Config, model: ServedModel, listing: Listing, plan: DevicePlan, folder: Path) -> OwnServer:
+    assert plan.server
     executable = require_executable(config)
     version = installed_version(executable)
     if version:
         check_version(version)
-    if config.trl.vllm_enable_sleep_mode and not devices.is_shared:
+    if config.trl.vllm_enable_sleep_mode and not plan.server.is_shared:
         log.info("No effect unless vLLM shares a GPU with the trainer: trl.vllm_enable_sleep_mode.")
-    if config.vllm.gpu_memory_utilization and not devices.server:
+    if config.vllm.gpu_memory_utilization and not plan.server.gpus:
         log.info("No effect on a CPU, where VLLM_CPU_KVCACHE_SPACE sets the memory: vllm.gpu_memory_utilization.")
     staged = folder / "base" if needs_staging(config, model.config, model.tokenizer) else None
     if staged:
         stage_model(config, model.tokenizer, staged)
 
-    dtype = str(model.dtype).removeprefix("torch.")
     length = config.vllm.max_model_len or model.context_length
     assert listing.log
     Path(listing.log).write_bytes(b"")
-    server = OwnServer(ServeCommand(executable, config, listing, devices, dtype, length, staged), version)
-    log.info(f"Starting vLLM at {server.client.url} ({devices}). Its log is {listing.log}.")
+    server = OwnServer(ServeCommand(executable, config, listing, plan.server, length, staged), version)
+    log.info(f"Starting vLLM at {server.client.url} ({plan.placement}). Its log is {listing.log}.")
     return server
 
 
-def _is_on_other_gpus(listing: Listing, processes: int) -> bool:
-    ours = visible_gpus()[:processes]
-    if listing.gpus is not None:
-        return bool(ours and listing.gpus) and not set(ours) & set(listing.gpus)
-    return bool(ours) and not network.can_bind(listing.host)
+def _is_on_other_gpus(listing: Listing, plan: DevicePlan) -> bool:
+    if not plan.gpus or plan.shares_gpus_with_vllm:
+        return False
+    return bool(listing.gpus) if listing.gpus is not None else not network.can_bind(listing.host)

@@ -27,6 +27,8 @@ class Listing:
     log: str | None = None
     gpus: list[str] | None = None
     token: str = field(default="", repr=False)
+    memory_share: float = 0.0  # Of each of those GPUs.
+    sleeps: bool = False
 
 
 def as_environment(servers: list[Listing]) -> dict[str, str]:

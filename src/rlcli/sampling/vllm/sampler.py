@@ -1,24 +1,22 @@
-"""The vLLM sampler. After every sync it checks that the server runs the trainer's weights."""
+"""The vLLM sampler. It samples only from a server that has been proved to run the trainer's weights."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import Any, TypeVar
 
-import torch
 from safetensors import SafetensorError
 
 from rlcli.config.sections import TrlConfig
 from rlcli.data.encoding import CompletionDecoder
 from rlcli.errors import RunError
 from rlcli.models.whole_policy import WholePolicy
+from rlcli.sampling.homes import Homes
 from rlcli.sampling.protocol import Request, Sample, SamplerLost
-from rlcli.sampling.vllm.check import PROBE_TOKENS, SyncCheck
-from rlcli.sampling.vllm.client import RequestRefused, ServerDown
-from rlcli.sampling.vllm.connection import Connection, Link
+from rlcli.sampling.vllm.client import Completion, RequestRefused, ServerDown
+from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.logprobs import LogprobReader
-from rlcli.sampling.vllm.server import Server
+from rlcli.sampling.vllm.probe import mean_gap
+from rlcli.sampling.vllm.sync import WeightSync
 from rlcli.types import Metrics, Rollout
 
 log = logging.getLogger(__name__)
@@ -30,24 +28,26 @@ T = TypeVar("T")
 
 class VllmSampler:
     def __init__(
-        self, server: Server, link: Link, whole: WholePolicy, settings: TrlConfig, text: CompletionDecoder
+        self, connection: Connection, whole: WholePolicy, settings: TrlConfig, text: CompletionDecoder
     ) -> None:
         self.metrics: Metrics = {}
         self.concurrently: Sample | None = self._sample_on_another_thread
-        self._server = server
-        self._link = link
+        self.connection = connection
+        self._server = connection.server
+        self._link = connection.link
         self._whole = whole
         self._settings = settings
         self._text = text
-        self._check = SyncCheck()
         self._version = 0
         self._served_version: int | None = None
-        try:
-            self.connection = Connection(server, whole, link)
-        except (ServerDown, RequestRefused) as error:
-            raise server.failure(str(error)) from None
-        log.info(f"vLLM {self.connection.facts.version} is ready, and gets {self.connection.route}.")
-        self._logprobs = LogprobReader(settings, self.connection.facts, link.corrects)
+        self._failure: ServerDown | None = None  # If the server has yet to be restarted.
+        with self._server.explaining_failures():
+            if not connection.is_open:
+                connection.open()
+            self._weights = WeightSync(connection, whole)
+        log.info(f"vLLM {connection.facts.version} is ready, and gets {self._weights.route}.")
+        self._homes = Homes(connection.facts.replicas, settings.max_completion_length)
+        self._logprobs = LogprobReader(settings, connection.facts, self._link.corrects)
         if note := self._logprobs.note:
             log.info(note)
 
@@ -58,57 +58,49 @@ class VllmSampler:
     def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         return self._when_in_sync(lambda: self._generate(requests))
 
+    def make_room(self) -> None:
+        if self._failure:
+            return
+        try:
+            self.connection.sleep()
+        except ServerDown as error:
+            # Its memory is free once it has ended. A new one must not measure the GPU during the update.
+            self._server.give_up(error)
+            self._served_version, self._failure = None, error
+        except RequestRefused as error:
+            raise self._server.failure(str(error)) from None
+
     def close(self) -> None:
-        self.connection.close()
+        self._weights.close()
 
     def _when_in_sync(self, work: Callable[[], T]) -> T:
         """Do the work on a server that is known to have the current weights, and again if it dies meanwhile."""
-        needs_connection = False
         while True:
             try:
-                if needs_connection:
-                    self.connection = Connection(self._server, self._whole, self._link)
-                self._bring_up_to_date()
+                if self._served_version != self._version or self.connection.is_asleep:
+                    self._bring_up_to_date()
                 return work()
             except ServerDown as error:
-                self._served_version, needs_connection = None, True
-                self._server.recover(error)
+                self._served_version, self._failure = None, error
             except RequestRefused as error:
                 raise self._server.failure(str(error)) from None
             except (OSError, SafetensorError) as error:
                 raise RunError(
-                    f"Cannot write weights for vLLM to {self._link.folder}: {error}. Free some space."
+                    f"Cannot write weights for vLLM to {self._weights.folder}: {error}. Free some space."
                 ) from None
 
     def _bring_up_to_date(self) -> None:
-        connection, is_stale = self.connection, self._served_version != self._version
-        if not is_stale and not connection.is_asleep:
-            return
-        connection.wake()
-        if is_stale:
-            connection.send_weights(self._version)
-        self.metrics["sampler/probe_gap"] = gap = self._probe_gap()
+        if self._link.shares_gpus:
+            self._whole.free_cache()
+        if self._failure:
+            self._server.recover(self._failure)
+            self._failure = None
+            self.connection.open()
+            self._weights.attach()
+        self.metrics["sampler/probe_gap"] = gap = self._weights.update(self._version)
         if not self._logprobs.are_usable:  # Sampling on this thread replaces it with a rollout's.
             self.metrics["sampler/logprob_gap"] = gap
-        is_float32 = connection.facts.dtype == "float32" and self._whole.policy.hardware.dtype == torch.float32
-        self._check.judge(gap, self._version, is_float32)
         self._served_version = self._version
-
-    def _probe_gap(self) -> float:
-        probe = self._link.probe
-        if self._link.versions_in_flight == 1:
-            return self._gap(probe[:1], probe[1:])
-        # Scoring a prompt beside running LoRA requests kills vLLM's CPU engine, so these are ordinary requests.
-        prompts = [probe[: math.ceil(len(probe) * quarter / 4)] for quarter in (1, 2, 3, 4)]
-        gaps = []
-        for prompt, theirs in zip(prompts, self.connection.likeliest_next(prompts, PROBE_TOKENS // 4), strict=True):
-            ours = self._whole.next_token_logprobs(prompt, list(theirs))
-            gaps += [abs(a - b) for a, b in zip(ours, theirs.values(), strict=True)]
-        return fmean(gaps)
-
-    def _gap(self, prompt: list[int], completion: list[int]) -> float:
-        pairs = zip(self._whole.logprobs(prompt, completion), self.connection.logprobs(prompt, completion), strict=True)
-        return fmean(abs(ours - theirs) for ours, theirs in pairs)
 
     def _sample_on_another_thread(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         """It must not touch the trainer's weights, which may be halfway through an update."""
@@ -123,18 +115,30 @@ class VllmSampler:
             prompt, completion = requests[0].prompt_ids, groups[0][0].ids
             # Scoring makes the server generate one token, for which there must be room.
             if completion := completion[: self._link.needs.context_length - len(prompt) - 1]:
-                self.metrics["sampler/logprob_gap"] = self._gap(prompt, completion)
-        self.connection.sleep()
+                scores = self._whole.logprobs(prompt, completion), self.connection.logprobs(prompt, completion)
+                self.metrics["sampler/logprob_gap"] = mean_gap(*scores)
         return groups
 
     def _complete(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         if (version := self._served_version) is None:
             raise ServerDown("vLLM is being restarted")
-        replies = self.connection.complete([self._body(request) for request in requests])
-        choices = [sorted(reply["choices"], key=lambda choice: choice["index"]) for reply in replies]
-        if [len(group) for group in choices] != [request.count for request in requests]:
+
+        def read(reply: Any) -> list[Rollout]:
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            return [self._rollout(choice, version) for choice in choices]
+
+        completions = list(map(Completion, map(self._body, requests), self._replicas_for(requests)))
+        groups = self.connection.complete(completions, read)
+        if list(map(len, groups)) != [request.count for request in requests]:
             raise RequestRefused("vLLM returned fewer completions than were asked for")
-        return [[self._rollout(choice, version) for choice in group] for group in choices]
+        return groups
+
+    def _replicas_for(self, requests: Sequence[Request]) -> Sequence[int | None]:
+        """With too few groups for all replicas, vLLM spreads their completions, and none is idle."""
+        is_first_turn = requests[0].continues is None
+        if is_first_turn and len(requests) < self.connection.facts.replicas:
+            return [None] * len(requests)
+        return self._homes.assign(requests)
 
     def _body(self, request: Request) -> dict[str, Any]:
         settings = self._settings

@@ -4,13 +4,14 @@ import logging
 import os
 import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from rlcli.errors import RunError, ServerLost
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.client import ServerDown, VllmClient
+from rlcli.sampling.vllm.client import RequestRefused, ServerDown, VllmClient
 from rlcli.sampling.vllm.command import ServeCommand
 from rlcli.sampling.vllm.registry import Listing
 from rlcli.watchdog import WatchedProcess
@@ -18,7 +19,7 @@ from rlcli.watchdog import WatchedProcess
 log = logging.getLogger(__name__)
 
 MAX_RESTARTS = 3
-MAX_TIMEOUTS_WHILE_LOGGING = 10  # A large model loads for long, but says so in its log.
+MAX_TIMEOUTS_WHILE_BUSY = 10  # A large model loads for long, but shows signs of life.
 LOG_TAIL_LINES = 25
 
 
@@ -26,6 +27,7 @@ class Server:
     """Someone else's server. We wait for it and use it, and never stop it."""
 
     version: str | None = None  # If it is known before the server answers.
+    is_ours = False
 
     def __init__(self, listing: Listing, timeout: float) -> None:
         self.listing = listing
@@ -34,27 +36,43 @@ class Server:
 
     def wait_until_healthy(self) -> None:
         started = last_sign_of_life = time.monotonic()
-        log_size = 0
+        progress = None
         while not self.client.is_healthy():
             if ending := self.ending():
                 raise self.failure(f"vLLM {ending} before it was ready")
             now = time.monotonic()
-            if self.listing.log and log_size != (log_size := _size(self.listing.log)):
+            if progress != (progress := self._progress()):
                 last_sign_of_life = now
-            if now > min(last_sign_of_life + self._timeout, started + MAX_TIMEOUTS_WHILE_LOGGING * self._timeout):
+            if now > min(last_sign_of_life + self._timeout, started + MAX_TIMEOUTS_WHILE_BUSY * self._timeout):
                 raise self.failure(
                     f"vLLM at {self.client.url} was not ready after {now - started:.0f} s. "
                     "Check that it runs there, or raise `trl.vllm_server_timeout`"
                 )
             time.sleep(0.25)
 
+    def _progress(self) -> object:
+        """Something that changes for as long as the server is busy starting."""
+        return _size(self.listing.log) if self.listing.log else None
+
     def ending(self) -> str | None:
         """How the server ended, if we know that it has."""
         was_listed = bool(self.listing.model)
         return "exited" if was_listed and all(one.port != self.listing.port for one in registry.listings()) else None
 
-    def recover(self, error: ServerDown) -> None:
+    def give_up(self, error: ServerDown) -> None:
+        """End a server that has failed, so that its memory is free. Raises if it is not ours to end."""
         raise ServerLost(str(self.failure(str(error))))
+
+    def recover(self, error: ServerDown) -> None:
+        self.give_up(error)
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """For work that is not worth a restart."""
+        try:
+            yield
+        except (ServerDown, RequestRefused) as error:
+            raise self.failure(str(error)) from None
 
     def failure(self, cause: str) -> RunError:
         if not self.listing.log:
@@ -76,6 +94,8 @@ class Server:
 
 
 class OwnServer(Server):
+    is_ours = True
+
     def __init__(self, command: ServeCommand, version: str | None) -> None:
         super().__init__(command.listing, command.config.trl.vllm_server_timeout)
         self.version = version
@@ -101,17 +121,31 @@ class OwnServer(Server):
         if not self._command.allows_lora or "does not support LoRA" not in self._log_text():
             return False
         log.info("vLLM has no LoRA support for this model, so it restarts without.")
-        self._process.stop()
         self._command = replace(self._command, allows_lora=False)
-        self._process = self._start()
+        self.restart()
         return True
 
+    def restart(self) -> None:
+        self._process.stop()
+        self._process = self._start()
+
+    def _progress(self) -> object:
+        """Compiling kernels takes minutes, and writes nothing to the log."""
+        return super()._progress(), int(self._process.cpu_seconds)
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.exit_code
+
     def ending(self) -> str | None:
-        code = self._process.exit_code
+        code = self.exit_code
         return None if code is None else f"exited with status {code}"
 
-    def recover(self, error: ServerDown) -> None:
+    def give_up(self, error: ServerDown) -> None:
         self._process.stop()
+
+    def recover(self, error: ServerDown) -> None:
+        self.give_up(error)
         if self._restarts == MAX_RESTARTS:
             raise self.failure(f"{error}, after {MAX_RESTARTS} restarts")
         self._restarts += 1

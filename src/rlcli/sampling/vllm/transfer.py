@@ -1,19 +1,21 @@
 """Get weights to the server through files: an adapter, or all of them."""
 
+import json
 import shutil
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 from uuid import uuid4
 
+from safetensors.torch import save_file
 from torch import Tensor
 
 from rlcli.models.weights import save_shards
-from rlcli.models.whole_policy import WholePolicy
 from rlcli.sampling.vllm.client import VllmClient
 
 ADAPTER_PREFIX = "rlcli-"
+SLOWEST_BYTES_PER_SECOND = 50e6  # A transfer gets this much time, beyond the usual timeout.
 
 Weights = Callable[[], Generator[tuple[str, Tensor], None, None]]
 
@@ -27,22 +29,45 @@ class AdapterTransfer:
         self._versions_in_use = versions_in_use
         self._loaded: list[str] = []
 
-    def send(self, whole: WholePolicy, version: int) -> str:
-        name = f"{ADAPTER_PREFIX}{version}-{uuid4().hex[:8]}"
-        whole.save_adapter(self._folder / name)
-        self._client.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self._folder / name)})
-        self._loaded.append(name)
+    def send(self, matrices: Mapping[str, Tensor], version: int) -> str:
+        self._loaded.append(name := self._load(matrices, str(version)))
         self._keep_newest(self._versions_in_use)
         return name
+
+    @contextmanager
+    def on_trial(self, matrices: Mapping[str, Tensor]) -> Iterator[str]:
+        """An adapter that no rollout uses."""
+        name = self._load(matrices, "trial")
+        yield name
+        self._unload(name)
 
     def close(self) -> None:
         self._keep_newest(0)
 
+    def _load(self, matrices: Mapping[str, Tensor], label: str) -> str:
+        name = f"{ADAPTER_PREFIX}{label}-{uuid4().hex[:8]}"
+        _save_adapter(matrices, self._folder / name)
+        self._client.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self._folder / name)})
+        return name
+
+    def _unload(self, name: str) -> None:
+        unload_adapter(self._client, name)
+        shutil.rmtree(self._folder / name)
+
     def _keep_newest(self, count: int) -> None:
         while len(self._loaded) > count:
-            name = self._loaded.pop(0)
-            unload_adapter(self._client, name)
-            shutil.rmtree(self._folder / name)
+            self._unload(self._loaded.pop(0))
+
+
+def _save_adapter(matrices: Mapping[str, Tensor], folder: Path) -> None:
+    """In peft's format, with a scale of 1."""
+    folder.mkdir(parents=True)
+    tensors = {f"base_model.model.{name}": matrix.cpu().contiguous() for name, matrix in matrices.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    rank = max(len(matrix) for name, matrix in matrices.items() if name.endswith(".lora_A.weight"))
+    targets = sorted({name.split(".")[-3] for name in matrices})
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
 
 
 def unload_adapter(client: VllmClient, name: str) -> None:
@@ -56,16 +81,16 @@ class FullTransfer(Protocol):
 
 
 class FileTransfer:
-    def __init__(self, client: VllmClient, folder: Path) -> None:
+    def __init__(self, client: VllmClient, folder: Path, size: int) -> None:
         self._client = client
         self._folder = folder / "weights"
+        self._extra_seconds = size / SLOWEST_BYTES_PER_SECOND
 
     def send(self, weights: Weights) -> None:
         with closing(weights()) as tensors:
             save_shards(tensors, self._folder)
-        self._client.post(
-            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
-        )
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+        self._client.post("/collective_rpc", reload, self._extra_seconds)
         shutil.rmtree(self._folder)
 
     def close(self) -> None:

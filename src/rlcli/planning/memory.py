@@ -1,0 +1,192 @@
+"""The bytes that the trainer, the built-in sampler and vLLM take on one GPU. docs/gpus.md explains the terms.
+
+The trainer's and the sampler's formulas count tensors, and the tests hold them against runs on fake CUDA tensors.
+The constants for CUDA, NCCL and vLLM are allowances, which `rlcli selftest` compares with a real GPU.
+"""
+
+import math
+
+from rlcli.models.head import GPU_VOCABULARY_CHUNK
+from rlcli.models.shape import Shape
+from rlcli.planning.gpus import GIB
+from rlcli.planning.plan import Rows, ServerPlan
+from rlcli.planning.workload import Workload, width_of
+
+QUANTISED_BYTES = 0.52  # Four bits, and their scales.
+STATE_BYTES = {"adamw_torch": 8, "adamw_torch_fused": 8, "adafactor": 0, "sgd": 0}
+TOKEN_CHUNK = 4096  # TRL computes logits for so many tokens at a time.
+SAMPLER_BYTES_PER_LOGIT = 24  # Logits, log-probs, probabilities and their running sum in float64.
+
+CUDA_CONTEXT = int(0.7 * GIB)  # Of any process that uses a GPU, with cuBLAS's workspace.
+NCCL_COMMUNICATORS = GIB // 2
+NCCL_BUFFER = GIB // 4  # Weights go to the server through two of these.
+
+VLLM_GRAPHS = GIB
+VLLM_LIBRARIES = GIB // 2  # Workspaces of its attention kernels, outside torch's allocator.
+VLLM_PREFILL_TOKENS = 8192
+VLLM_BYTES_PER_LOGIT = 40  # It profiles its sampler with top-p, which sorts the vocabulary.
+VLLM_BLOCK_TOKENS = 16
+
+
+def resident(work: Workload) -> dict[str, int]:
+    """What a training process holds all the time."""
+    share = _share_on_gpu(work)
+    frozen = work.frozen * work.width * share
+    if work.is_quantised:  # Four-bit weights are never sharded.
+        frozen = work.model.linear * QUANTISED_BYTES + (work.frozen - work.model.linear) * work.width * share
+    return {
+        "weights": int(frozen + work.trained * 4 * share),
+        "optimiser": int(work.trained * STATE_BYTES[work.optimizer] * share),
+        "reference": int(work.trained * 4 * share) if work.has_reference else 0,
+    }
+
+
+def update(work: Workload, rows: Rows) -> dict[str, int]:
+    """A training process at the peak of an update."""
+    held = resident(work)
+    gradients = int(work.trained * 4 * _share_on_gpu(work))
+    working = _working_weights(work, rows)
+    activations = _activations(work, rows) + _passing_gradients(work)
+    if work.optimizer == "adamw_torch":  # Unfused, it holds a root of every second moment once the passes are over.
+        activations = max(activations, gradients - working)
+    return {
+        "weights": held["weights"] + working,
+        "gradients": gradients,
+        "optimiser": held["optimiser"],
+        "reference": held["reference"],
+        "activations": activations,
+    }
+
+
+def trainer_overhead(work: Workload) -> int:
+    return CUDA_CONTEXT + (NCCL_COMMUNICATORS if work.layout.processes > 1 else 0)
+
+
+def _share_on_gpu(work: Workload) -> float:
+    is_offloaded = work.offloads and work.layout.processes > 1
+    return 0 if is_offloaded else 1 / work.layout.shards
+
+
+def _working_weights(work: Workload, rows: Rows) -> int:
+    """Copies of weights in the type of the computation."""
+    model = work.model
+    if work.layout.processes > 1:  # FSDP gathers the root and two blocks.
+        return (model.embeddings + model.block * (2 if work.reshards else model.shape.layers)) * work.width
+    if work.is_quantised:  # A layer is dequantised to be used.
+        return model.block * work.width
+    return 0 if rows.gradient_checkpointing or work.width == 4 else work.trained * work.width
+
+
+def _passing_gradients(work: Workload) -> int:
+    """The largest gradient on its way into the accumulated ones. It exists in float32 and in the computation's type."""
+    model = work.model
+    if work.trained != model.base:
+        return 0
+    largest = model.shape.vocabulary * model.shape.hidden
+    if work.layout.processes > 1:  # FSDP reduces a whole unit at a time.
+        largest = max(model.embeddings, model.block)
+    return largest * (4 + work.width)
+
+
+def _activations(work: Workload, rows: Rows) -> int:
+    shape = work.model.shape
+    tokens, completions = _fullest_row(work, rows.pack_length)
+    # Each completion attends to a copy of its prompt's keys and values. SDPA needs them for every query head.
+    keys = tokens + completions * work.prompt_length
+    key_bytes = 2 * keys * (shape.key_width if work.uses_flash else shape.query_width) * work.width
+    layer = tokens * _layer_bytes_per_token(work) + key_bytes
+    kept = shape.layers * layer
+    if rows.gradient_checkpointing:  # Each layer's input, and one layer recomputed.
+        kept = shape.layers * tokens * shape.hidden * _residual_width(work) + layer
+    backward = tokens * (3 * shape.intermediate * work.width + 3 * shape.hidden * 4)
+    logits = min(tokens, TOKEN_CHUNK) * min(shape.vocabulary, GPU_VOCABULARY_CHUNK) * (4 + work.width)
+    return int((kept + max(backward, logits)) / work.layout.context)
+
+
+def _fullest_row(work: Workload, pack_length: int) -> tuple[int, float]:
+    """Its tokens and its completions."""
+    if not work.model.shares_prompts:
+        return work.rollout_length, 0
+    tokens = max(min(pack_length, work.prompts * work.group_length), work.rollout_length)
+    groups, rest = divmod(tokens, work.group_length)
+    return tokens, groups * work.group_size + math.ceil(max(0, rest - work.prompt_length) / work.completion_length)
+
+
+def _layer_bytes_per_token(work: Workload) -> int:
+    """What a layer like Llama's keeps for the backward pass, besides keys and values."""
+    shape, width = work.model.shape, work.width
+    norms = 2 * shape.hidden * 4  # They compute in float32.
+    attention = 2 * shape.query_width * width
+    if shape.normalises_heads:
+        norms += (shape.query_width + shape.key_width) * 4
+    linear_inputs = (2 * shape.hidden + shape.intermediate) * width
+    return norms + attention + linear_inputs + 3 * shape.intermediate * width
+
+
+def _residual_width(work: Workload) -> int:
+    """Trained embeddings are float32 outside FSDP, and the residual stream takes their type."""
+    return 4 if work.trained == work.model.base and work.layout.processes == 1 else work.width
+
+
+def sync_buffers(work: Workload, server: ServerPlan | None) -> int:
+    """What a training process needs to gather, merge and send weights."""
+    if server and server.loads_adapters and not work.is_quantised:
+        return work.model.adapter * 4
+    layer = max(work.model.largest, work.model.block)
+    nccl = 2 * NCCL_BUFFER + NCCL_COMMUNICATORS if server and not server.is_shared else 0
+    return layer * (4 + work.width) + nccl
+
+
+def sampler_weights(work: Workload) -> int:
+    """The copies of weights that the built-in sampler adds to the trainer's."""
+    if work.layout.processes > 1:  # Every process gathers the whole model.
+        quantised = work.model.linear if work.is_quantised else 0
+        return (work.trained + work.frozen - quantised) * work.width
+    dequantised = work.model.linear // work.model.shape.layers * work.width if work.is_quantised else 0
+    return dequantised + (work.trained * work.width if work.width < 4 else 0)
+
+
+def wave(shape: Shape, width: int, prompt_tokens: int, completions: int, completion_length: int) -> int:
+    """What the built-in sampler needs to generate so many completions at once."""
+    cache = (prompt_tokens + completions * completion_length) * shape.cache_per_token * width
+    prefill = prompt_tokens * (3 * shape.intermediate * width + 4 * shape.hidden * 4)
+    decoding = completions * shape.vocabulary * SAMPLER_BYTES_PER_LOGIT
+    return cache + max(prefill, decoding)
+
+
+def server_base(work: Workload, server: ServerPlan) -> dict[str, int]:
+    """What comes out of vLLM's share of a GPU before its cache does. Its weights are never quantised."""
+    shape, width, split = work.model.shape, width_of(server.dtype), server.tensor_parallel_size
+    adapters = 3 * work.model.adapter if server.loads_adapters else 0  # Two slots, with the rank rounded up.
+    prefill = VLLM_PREFILL_TOKENS * (4 * shape.hidden + 3 * shape.intermediate // split) * width
+    logits = server.max_sequences * shape.vocabulary * VLLM_BYTES_PER_LOGIT
+    return {
+        "weights": (work.model.base // split + adapters) * width,
+        "workspace": max(prefill, logits) + _server_libraries(server),
+        "graphs": VLLM_GRAPHS,
+    }
+
+
+def server_extra(work: Workload, server: ServerPlan) -> int:
+    """What an awake server takes beyond its share."""
+    if server.loads_adapters and not work.is_quantised:
+        return CUDA_CONTEXT
+    reloading = 2 * work.model.largest * width_of(server.dtype)
+    nccl = 0 if server.is_shared else 2 * NCCL_BUFFER + NCCL_COMMUNICATORS
+    return CUDA_CONTEXT + reloading + nccl
+
+
+def server_asleep(server: ServerPlan) -> int:
+    """Sleep frees the weights and the cache, and nothing else."""
+    return CUDA_CONTEXT + VLLM_GRAPHS + _server_libraries(server)
+
+
+def _server_libraries(server: ServerPlan) -> int:
+    return VLLM_LIBRARIES + (NCCL_COMMUNICATORS if server.tensor_parallel_size > 1 else 0)
+
+
+def cache_bytes_per_token(work: Workload, server: ServerPlan) -> int:
+    """On one GPU. With more GPUs than key heads, vLLM repeats the heads."""
+    shape = work.model.shape
+    split = min(server.tensor_parallel_size, shape.key_heads)
+    return max(1, shape.cache_per_token * width_of(server.dtype) // split)

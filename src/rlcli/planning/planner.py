@@ -1,0 +1,220 @@
+"""Decide who samples where, and how the memory of each GPU is divided.
+
+A step has two phases. While sampling, the trainer holds its weights and its optimiser's state, and the sampler has the
+rest. During the update, the trainer adds gradients and activations, and a server on the same GPU sleeps, unless there
+is room for both.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from rlcli.planning import memory, serving, training
+from rlcli.planning.gpus import Gpu
+from rlcli.planning.plan import DevicePlan, DoesNotFit, GpuPlan, Rows, ServerPlan, Use
+from rlcli.planning.workload import RunningServer, Workload
+
+
+def plan_devices(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
+    """With no GPUs the plan is for a CPU, whose memory is not divided. Raises DoesNotFit."""
+    if not gpus:
+        return _on_cpu(work)
+    if work.running_server:
+        return _beside_running_server(work, gpus, work.running_server)
+    if work.choices.use_vllm is False:
+        return _with_builtin_sampler(work, gpus)
+    try:
+        return _with_vllm(work, gpus)
+    except DoesNotFit as obstacle:
+        if work.choices.demand_vllm:
+            raise
+        plan = _with_builtin_sampler(work, gpus)
+        note = f"vLLM does not fit, so the built-in sampler is used, which is several times slower. {obstacle}"
+        return replace(plan, notes=[note])
+
+
+def _on_cpu(work: Workload) -> DevicePlan:
+    rows = training.cpu_rows(work)
+    plan = DevicePlan(rows, memory.update(work, rows), uses_vllm=bool(work.choices.use_vllm or work.running_server))
+    if work.running_server or not plan.uses_vllm:
+        return plan
+    server = serving.bare_server(work, [])
+    return replace(plan, server=server, route=_route(work, server))
+
+
+def _with_builtin_sampler(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
+    rows = _fit_update(work, gpus, vllm_bytes={})
+    held = memory.resident(work) | {"sampler's weights": memory.sampler_weights(work)}
+    tightest = min(gpus[: work.trainers], key=lambda gpu: _room(work, gpus, gpu))
+    wave = training.choose_wave(work, _room(work, gpus, tightest) - sum(held.values()))
+    if wave is None:
+        parts = held | {"cache": training.wave_bytes(work, groups=1)} | _overhead(work, gpus, tightest)
+        raise training.too_large("Sampling one group", parts, tightest)
+    gpu_plans = _gpu_plans(work, gpus, rows, sum(held.values()) + wave, awake={}, during_update={})
+    return DevicePlan(rows, memory.update(work, rows), uses_vllm=False, wave_bytes=wave, gpus=gpu_plans)
+
+
+def _beside_running_server(work: Workload, gpus: Sequence[Gpu], running: RunningServer) -> DevicePlan:
+    is_shared = any(gpu.name in running.gpus for gpu in gpus[: work.trainers])
+    sleeps = is_shared and running.sleeps and _may_sleep(work)
+    server = replace(
+        serving.bare_server(work, gpus),
+        gpus=running.gpus,
+        memory_share=running.memory_share,
+        is_shared=is_shared,
+        sleeps=sleeps,
+    )
+    return replace(_around(work, gpus, server), server=None, route=None)
+
+
+def _with_vllm(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
+    if (split := work.choices.tensor_parallel_size) and work.model.shape.heads % split:
+        raise DoesNotFit(
+            f"`vllm.tensor_parallel_size` is {split}, which does not divide the model's "
+            f"{work.model.shape.heads} attention heads."
+        )
+    obstacles = []
+    for pool in serving.pools(work, gpus):
+        cramped: list[tuple[int, DevicePlan]] = []
+        for layout in serving.layouts(work, pool, gpus[: work.trainers]):
+            try:
+                plan = _with_layout(work, gpus, layout)
+            except DoesNotFit as obstacle:
+                obstacles.append(obstacle)
+                continue
+            assert plan.server
+            if serving.has_ample_cache(work, plan.server):
+                return plan
+            cramped.append((plan.server.cache_tokens * layout.data_parallel_size, plan))
+        if cramped:
+            return max(cramped, key=lambda tokens_and_plan: tokens_and_plan[0])[1]
+    raise obstacles[-1]  # That of the layout with the most room.
+
+
+def _with_layout(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
+    """A server on the trainer's GPUs sleeps, unless staying awake costs neither of them anything."""
+    if not server.is_shared:
+        return _with_all_free_memory(work, gpus, server)
+    if not _may_sleep(work):
+        return _awake(work, gpus, server)
+    asleep = _with_all_free_memory(work, gpus, replace(server, sleeps=True))
+    if work.choices.sleeps is None:
+        with suppress(DoesNotFit):
+            awake = _awake(work, gpus, server)
+            assert awake.server
+            wanted = work.choices.memory_share or serving.share_for_a_step(work, server, _smallest(gpus, server))
+            if awake.rows == asleep.rows and awake.server.memory_share >= wanted:
+                return awake
+    return asleep
+
+
+def _may_sleep(work: Workload) -> bool:
+    return work.trains and work.choices.sleeps is not False and not work.samples_during_update
+
+
+def _with_all_free_memory(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
+    share = work.choices.memory_share or _share_beside(work, gpus, server, _held_while_sampling(work, server))
+    return _around(work, gpus, serving.with_share(work, server, _smallest(gpus, server), share))
+
+
+def _awake(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
+    """The server gets the cache for a step, out of what checkpointed rows of a group, or else of a rollout, leave."""
+    smallest = _smallest(gpus, server)
+
+    def beside(row_length: int) -> DevicePlan:
+        update = training.comfortable_bytes(work, training.frugal_rows(work, row_length))
+        free = _share_beside(work, gpus, server, max(update, _held_while_sampling(work, server)))
+        share = work.choices.memory_share or min(free, serving.share_for_a_step(work, server, smallest))
+        return _around(work, gpus, serving.with_share(work, server, smallest, share))
+
+    with suppress(DoesNotFit):
+        return beside(work.group_length)
+    return beside(work.rollout_length)
+
+
+def _share_beside(work: Workload, gpus: Sequence[Gpu], server: ServerPlan, trainer_bytes: int) -> float:
+    """The largest share that all of the server's GPUs can give."""
+    shares = []
+    for gpu in gpus:
+        if gpu.name in server.gpus:
+            has_trainer = gpu in gpus[: work.trainers]
+            room = _room(work, gpus, gpu) - trainer_bytes if has_trainer else training.usable_bytes(gpu)
+            shares.append(serving.share_within(work, server, gpu, room))
+    return min(shares)
+
+
+def _around(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
+    """Fit the trainer around a server whose share is settled."""
+    extra = memory.server_extra(work, server)
+    awake = {gpu.name: int(server.memory_share * gpu.total_bytes) + extra for gpu in gpus if gpu.name in server.gpus}
+    during_update = dict.fromkeys(awake, memory.server_asleep(server)) if server.sleeps else awake
+    rows = _fit_update(work, gpus, during_update)
+    held = _held_while_sampling(work, server)
+    for gpu in gpus[: work.trainers]:
+        if held + awake.get(gpu.name, 0) > _room(work, gpus, gpu):
+            parts = {"trainer": held, "vLLM": awake.get(gpu.name, 0)} | _overhead(work, gpus, gpu)
+            raise training.too_large(f"Sampling, with a share of {server.memory_share} for vLLM,", parts, gpu)
+    for gpu in gpus[work.trainers :]:
+        if awake.get(gpu.name, 0) > gpu.total_bytes and not work.running_server:
+            parts = {"its share": awake[gpu.name] - extra, "CUDA and sync buffers": extra}
+            raise training.too_large(f"vLLM, with a share of {server.memory_share},", parts, gpu)
+    return DevicePlan(
+        rows=rows,
+        trainer_memory=memory.update(work, rows),
+        uses_vllm=True,
+        server=server,
+        route=_route(work, server),
+        vllm_sleeps=server.sleeps,
+        gpus=_gpu_plans(work, gpus, rows, held, awake, during_update),
+    )
+
+
+def _fit_update(work: Workload, gpus: Sequence[Gpu], vllm_bytes: dict[str, int]) -> Rows:
+    def room(gpu: Gpu) -> int:
+        return _room(work, gpus, gpu) - vllm_bytes.get(gpu.name, 0)
+
+    if not work.trainers:  # A server that has these GPUs to itself.
+        return training.frugal_rows(work, work.rollout_length)
+    tightest = min(gpus[: work.trainers], key=room)
+    if rows := training.choose_rows(work, room(tightest)):
+        return rows
+    others = {"vLLM": vllm_bytes.get(tightest.name, 0)} | _overhead(work, gpus, tightest)
+    raise training.update_too_large(work, tightest, others)
+
+
+def _gpu_plans(
+    work: Workload, gpus: Sequence[Gpu], rows: Rows, sampling: int, awake: dict[str, int], during_update: dict[str, int]
+) -> list[GpuPlan]:
+    """`sampling` is what a trainer's tensors take in that phase. The server's bytes go by GPU."""
+    update, plans = training.update_bytes(work, rows), []
+    for index, gpu in enumerate(gpus):
+        overhead = sum(_overhead(work, gpus, gpu).values())
+        trainer = (sampling + overhead, update + overhead) if index < work.trainers else (0, 0)
+        server = awake.get(gpu.name, 0), during_update.get(gpu.name, 0)
+        plans.append(GpuPlan(gpu, Use(trainer[0], server[0]), Use(trainer[1], server[1])))
+    return plans
+
+
+def _held_while_sampling(work: Workload, server: ServerPlan) -> int:
+    return sum(memory.resident(work).values()) + memory.sync_buffers(work, server)
+
+
+def _overhead(work: Workload, gpus: Sequence[Gpu], gpu: Gpu) -> dict[str, int]:
+    return {"CUDA": memory.trainer_overhead(work), "reward models": work.reward_bytes if gpu is gpus[0] else 0}
+
+
+def _room(work: Workload, gpus: Sequence[Gpu], gpu: Gpu) -> int:
+    """What a trainer's GPU has for the trainer's tensors and for vLLM."""
+    return training.usable_bytes(gpu) - sum(_overhead(work, gpus, gpu).values())
+
+
+def _smallest(gpus: Sequence[Gpu], server: ServerPlan) -> Gpu:
+    return min((gpu for gpu in gpus if gpu.name in server.gpus), key=lambda gpu: gpu.total_bytes)
+
+
+def _route(work: Workload, server: ServerPlan) -> str:
+    if server.loads_adapters:
+        return "the adapter alone, through shared memory"
+    # NCCL cannot join two processes on one GPU.
+    uses_nccl = server.gpus and not server.is_shared and work.can_use_nccl
+    return f"{'merged' if work.model.adapter else 'full'} weights, through {'NCCL' if uses_nccl else 'shared memory'}"

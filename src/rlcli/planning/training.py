@@ -1,0 +1,101 @@
+"""Fit the trainer, and the built-in sampler, into the room that they are given on a GPU."""
+
+import math
+from bisect import bisect_right
+
+from rlcli.planning import memory
+from rlcli.planning.gpus import Gpu
+from rlcli.planning.plan import DoesNotFit, Rows, as_sum, gigabytes
+from rlcli.planning.workload import Workload
+
+# The rest of a GPU is left for the allocator's fragments.
+USABLE_SHARE = 0.97
+# What the planner is free to size gets this share of its room, as the formulas may be 15% short.
+COMFORTABLE_SHARE = 0.85
+# Longer rows are no faster, unless it takes them to share a prompt.
+EFFICIENT_GPU_ROW = 8192
+SHORTEST_CPU_ROW, LONGEST_CPU_ROW = 1024, 2048
+MAX_COMPLETIONS_AT_ONCE = 256  # In the built-in sampler.
+
+
+def usable_bytes(gpu: Gpu) -> int:
+    return int(USABLE_SHARE * gpu.total_bytes)
+
+
+def cpu_rows(work: Workload) -> Rows:
+    usual = work.layout.context * min(max(work.group_length, SHORTEST_CPU_ROW), LONGEST_CPU_ROW)
+    pack_length = work.choices.pack_length or max(usual, work.rollout_length)
+    return Rows(pack_length, bool(work.choices.gradient_checkpointing))
+
+
+def update_bytes(work: Workload, rows: Rows) -> int:
+    """The tensors of one process. An evaluation has no update, so there it is what the process holds anyway."""
+    return sum((memory.update(work, rows) if work.trains else memory.resident(work)).values())
+
+
+def comfortable_bytes(work: Workload, rows: Rows) -> int:
+    activations = memory.update(work, rows)["activations"] if work.trains else 0
+    return update_bytes(work, rows) + math.ceil(activations * (1 / COMFORTABLE_SHARE - 1))
+
+
+def frugal_rows(work: Workload, length: int) -> Rows:
+    """Rows of this length with checkpointing, as far as the user leaves that open."""
+    return Rows(work.choices.pack_length or length, work.choices.gradient_checkpointing is not False)
+
+
+def choose_rows(work: Workload, room: int) -> Rows | None:
+    """Rows that hold a whole group, so that its prompt is computed once. None if not even one rollout fits.
+
+    Checkpointing costs a forward pass, so it is used only if a group does not fit without.
+    """
+    choices = work.choices
+    shortest = work.rollout_length
+    wanted = work.group_length if work.model.shares_prompts else shortest
+    longest = max(wanted, EFFICIENT_GPU_ROW * work.layout.context) if work.model.shares_prompts else shortest
+    if choices.pack_length:
+        shortest = wanted = longest = choices.pack_length
+
+    def longest_that_fits(checkpointing: bool) -> int:
+        lengths = range(shortest, longest + 1)
+        count = bisect_right(lengths, room, key=lambda length: comfortable_bytes(work, Rows(length, checkpointing)))
+        return shortest + count - 1
+
+    if not choices.gradient_checkpointing and (length := longest_that_fits(False)) >= wanted:
+        return Rows(length, False)
+    rows = frugal_rows(work, shortest)
+    if update_bytes(work, rows) > room:
+        return None
+    return rows._replace(pack_length=max(shortest, longest_that_fits(rows.gradient_checkpointing)))
+
+
+def update_too_large(work: Workload, gpu: Gpu, others: dict[str, int]) -> DoesNotFit:
+    rows = frugal_rows(work, work.rollout_length)
+    if not work.trains:
+        return too_large("The model", memory.resident(work) | others, gpu)
+    checkpointing = "with" if rows.gradient_checkpointing else "without"
+    subject = f"An update on rows of {rows.pack_length:,} tokens, {checkpointing} gradient checkpointing,"
+    return too_large(subject, memory.update(work, rows) | others, gpu)
+
+
+def too_large(subject: str, parts: dict[str, int], gpu: Gpu) -> DoesNotFit:
+    return DoesNotFit(
+        f"{subject} needs {as_sum(parts)} on GPU {gpu.name}, "
+        f"which has {gigabytes(usable_bytes(gpu))} usable of {gigabytes(gpu.total_bytes)}."
+    )
+
+
+def wave_bytes(work: Workload, groups: int) -> int:
+    """What the built-in sampler needs to generate so many groups at once."""
+    # A model with stock attention copies its prompt's cache for every completion.
+    prompts = groups if work.model.shares_prompts else groups * work.group_size
+    completions = groups * work.group_size
+    return memory.wave(work.model.shape, work.width, prompts * work.prompt_length, completions, work.completion_length)
+
+
+def choose_wave(work: Workload, room: int) -> int | None:
+    """The built-in sampler's budget: for as many groups as fit. None if not even one does."""
+    if wave_bytes(work, 1) > room:
+        return None
+    most = MAX_COMPLETIONS_AT_ONCE // work.group_size if work.model.shares_prompts else 1
+    groups = bisect_right(range(1, most + 1), COMFORTABLE_SHARE * room, key=lambda count: wave_bytes(work, count))
+    return wave_bytes(work, max(groups, 1))

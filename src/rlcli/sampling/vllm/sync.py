@@ -1,0 +1,170 @@
+"""Bring a server up to date, and prove that it is. `proof.py` explains the proof."""
+
+from collections.abc import Generator
+from contextlib import ExitStack, closing, suppress
+from uuid import uuid4
+
+import torch
+from torch import Tensor
+
+from rlcli.errors import RunError
+from rlcli.models.weights import has_plain_adapter
+from rlcli.models.whole_policy import WholePolicy
+from rlcli.sampling.vllm import proof
+from rlcli.sampling.vllm.check import GapCheck
+from rlcli.sampling.vllm.connection import Connection
+from rlcli.sampling.vllm.installation import importable_version
+from rlcli.sampling.vllm.nccl import NcclTransfer
+from rlcli.sampling.vllm.probe import Probe
+from rlcli.sampling.vllm.proof import Answer, ChecksumProof
+from rlcli.sampling.vllm.scratch import scratch_for
+from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part, checksum
+from rlcli.sampling.vllm.transfer import (
+    ADAPTER_PREFIX,
+    AdapterTransfer,
+    FileTransfer,
+    FullTransfer,
+    Weights,
+    unload_adapter,
+)
+
+
+class WeightSync:
+    """What it has learned about the model lasts for the run. `attach` begins anew with each server process."""
+
+    route: str  # For the user.
+    _full: FullTransfer
+    _adapter: AdapterTransfer | None
+
+    def __init__(self, connection: Connection, whole: WholePolicy) -> None:
+        self._connection = connection
+        self._whole = whole
+        self._probe = Probe(connection, whole)
+        self._gap_check = GapCheck()
+        self._base_proof, self._adapter_proof = ChecksumProof(), ChecksumProof()
+        self._scratch = ExitStack()
+        self.attach()
+
+    def attach(self) -> None:
+        connection, policy = self._connection, self._whole.policy
+        client, facts, link = connection.client, connection.facts, connection.link
+        self._dtype: torch.dtype = getattr(torch, facts.dtype)
+        self._answers: list[Answer] | None = None  # To the latest probe.
+        self._base_held: list[Checksums] | None = None  # Under an adapter, where it must never change.
+        self._base_is_stale = connection.lease.weights_changed or link.base_differs
+        sends_adapter = has_plain_adapter(policy.model, facts.max_lora_rank)
+        # The engine's wire format changes between versions.
+        uses_nccl = link.has_own_gpus and facts.has_nccl and importable_version() == facts.version
+
+        base_size, size = link.base_parameters * self._dtype.itemsize, 0
+        if sends_adapter:
+            trained = sum(parameter.numel() for parameter in policy.trained_parameters().values())
+            size = trained * self._dtype.itemsize * (link.versions_in_flight + 1)
+        if not uses_nccl and (self._base_is_stale or not sends_adapter):
+            size += base_size
+        self._scratch.close()
+        self.folder = (scratch := self._scratch.enter_context(scratch_for(connection, size))).path
+        self._adapter = AdapterTransfer(client, self.folder, link.versions_in_flight) if sends_adapter else None
+        self._full = FileTransfer(client, self.folder, base_size)
+        if uses_nccl:
+            self._full = NcclTransfer(client, connection.server.listing, base_size)
+        kind = "merged" if policy.has_adapter else "full"
+        self.route = f"{kind} weights, through {'NCCL' if uses_nccl else scratch.place}"
+        if sends_adapter:
+            self.route = f"the adapter alone, through {scratch.place}"
+        for name in facts.adapters:
+            if name.startswith(ADAPTER_PREFIX):
+                unload_adapter(client, name)
+
+    def update(self, version: int) -> float:
+        """Wake the server with the current weights. Returns the gap between its log-probs and the trainer's."""
+        gap = self._update_adapter(self._adapter, version) if self._adapter else self._update_all(version)
+        is_float32 = self._dtype == self._whole.policy.hardware.dtype == torch.float32
+        self._gap_check.judge(gap, version, is_float32)
+        return gap
+
+    def _update_all(self, version: int) -> float:
+        sent: Checksums = {}
+        self._send_all(lambda: self._weights(checksums=sent))
+        is_proved = self._base_proof.judge(by_part(sent.items()), self._connection.checksums(), version)
+        reading = self._probe.read()
+        # Running requests must never meet weights that were changed on purpose.
+        may_challenge = self._connection.link.versions_in_flight == 1 or self._answers is None
+        if not is_proved and may_challenge and self._may_be_stale(reading.answers):
+            self._send_all(lambda: self._weights(is_challenge=True))
+            challenged = self._probe.answers()
+            self._send_all(self._weights)
+            self._require_change(reading.answers, challenged, version)
+            self._require_change(challenged, self._probe.answers(), version)
+        self._answers = reading.answers
+        return reading.gap
+
+    def _update_adapter(self, transfer: AdapterTransfer, version: int) -> float:
+        connection = self._connection
+        if self._base_is_stale:
+            self._update_all(version)
+            self._base_is_stale, self._answers = False, None
+        connection.wake()
+        if connection.sleeps:
+            self._check_base_survived(version)
+
+        matrices = self._whole.adapter_weights(self._dtype)
+        name = transfer.send(matrices, version)
+        connection.target = connection.target | {"model": name}
+        reading = self._probe.read()  # First, as a request puts the adapter into the slot that the checksums read.
+        sent = by_part((key, checksum(matrix)) for key, matrix in matrices.items())
+        held = connection.checksums(adapter=name)
+        proof.check_adapter_is_applied(sent, held, version)
+        self._adapter_proof.judge(sent, held, version)
+
+        # Checksums show that an adapter is loaded, and not that requests use it. This challenge costs little.
+        if (self._adapter_proof.has_changed or self._answers is None) and self._may_be_stale(reading.answers):
+            with transfer.on_trial({key: proof.challenge(matrix) for key, matrix in matrices.items()}) as trial:
+                self._require_change(reading.answers, self._probe.answers(adapter=trial), version)
+        self._answers = reading.answers
+        return reading.gap
+
+    def _check_base_survived(self, version: int) -> None:
+        held = self._connection.checksums()
+        if self._base_held not in (None, held):
+            raise proof.stale(version, "its base weights are not those that it fell asleep with")
+        self._base_held = held
+
+    def _may_be_stale(self, answers: list[Answer]) -> bool:
+        return self._answers is None or bool(proof.repeating(self._answers, answers))
+
+    def _require_change(self, before: list[Answer], after: list[Answer], version: int) -> None:
+        if replicas := proof.repeating(before, after):
+            who = f"replica {replicas[0]}" if len(before) > 1 else "it"
+            what = "an adapter that was" if self._adapter and not self._base_is_stale else "weights that were"
+            raise proof.stale(version, f"{who} gives the very same log-probs with {what} changed on purpose")
+
+    def _weights(
+        self, checksums: Checksums | None = None, is_challenge: bool = False
+    ) -> Generator[tuple[str, Tensor], None, None]:
+        """All weights, or the base under an adapter that travels alone. `checksums` is filled in on the way."""
+        with closing(self._whole.weights(self._dtype, merged=self._adapter is None)) as weights:
+            for name, tensor in weights:
+                if checksums is not None and tensor.is_floating_point():
+                    checksums[name] = checksum(tensor)
+                yield name, proof.challenge(tensor) if is_challenge else tensor
+
+    def _send_all(self, weights: Weights) -> None:
+        connection, client = self._connection, self._connection.client
+        is_in_flight = connection.link.versions_in_flight > 1
+        connection.wake_weights()
+        if is_in_flight:
+            client.post("/pause", mode="keep", clear_cache=False)
+        self._full.send(weights)
+        # Running requests may hold the cache, so it cannot always be cleared. A new salt hides it from later ones.
+        connection.target = connection.target | {"cache_salt": uuid4().hex}
+        connection.wake()
+        client.post("/resume" if is_in_flight else "/reset_prefix_cache")
+
+    def close(self) -> None:
+        """Leave a server that lives on as we would like to find it."""
+        with self._scratch, suppress(RunError):
+            if self._connection.client.is_healthy():
+                self._full.close()
+                if self._adapter:
+                    self._adapter.close()

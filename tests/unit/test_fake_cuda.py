@@ -1,0 +1,93 @@
+"""The learner and the sampler on fake CUDA tensors, at the sizes of published models."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rlcli.planning import memory, training
+from rlcli.planning.gpus import parse_gpus
+from rlcli.planning.plan import Rows
+from tests.support.batches import LORA, make_config
+from tests.support.models import PUBLISHED, workload
+from tests.support.runs import ROOT
+from tests.support.tiny import ARCHITECTURES, SHAPE
+
+pytestmark = [
+    pytest.mark.skipif(torch.version.cuda is not None, reason="needs a build of torch without CUDA"),
+    pytest.mark.skipif(not shutil.which("g++") and not os.environ.get("RLCLI_TEST_REQUIRE_ALL"), reason="needs g++"),
+]
+
+PROMPT_LENGTH = 500
+STEP = {"optimizer": "adamw_torch_fused", "max_grad_norm": 1, "prompts_per_step": 2}
+
+
+@pytest.fixture(scope="module")
+def on_fake_cuda(tmp_path_factory):
+    home, library = Path(torch.__file__).parent, tmp_path_factory.mktemp("fake-cuda") / "device.so"
+    source = ROOT / "tests/support/fake_cuda/device.cpp"
+    linking = [f"-L{home}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{home}/lib"]
+    subprocess.run(
+        ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{home}/include", source, *linking, "-o", library], check=True
+    )
+    command, pipes = [sys.executable, "-m", "tests.support.fake_cuda.worker"], dict.fromkeys(["stdin", "stdout"], -1)
+    with subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | {"LD_PRELOAD": str(library)}, text=True, **pipes
+    ) as worker:
+
+        def run(model, keys, prompt_length=9, **options):
+            case = {"model": model, "keys": STEP | {"pack_length": 64} | keys, "prompt_length": prompt_length}
+            print(json.dumps(case | options), file=worker.stdin, flush=True)
+            return json.loads(worker.stdout.readline())
+
+        yield run
+
+
+def tiny(architecture):
+    return {"model_type": architecture} | SHAPE | ARCHITECTURES[architecture]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("llama", {"trl": {"beta": 0.1, "temperature": 0.7, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.1}}),
+        ("qwen3", LORA | {"lora_dropout": 0.1, "gradient_checkpointing": True, "trl": {"beta": 0.1}}),
+        ("qwen2", {"flash_attention": False, "objective": {"n_minibatches": 2}}),
+        ("gemma2", {"bf16": False, "pad_to_multiple_of": 32, "trl": {"entropy_coef": 0.01}}),
+    ],
+)
+def test_no_tensor_is_on_the_wrong_device_or_of_the_wrong_type(on_fake_cuda, architecture, keys):
+    peaks = on_fake_cuda(tiny(architecture), keys)
+    assert "error" not in peaks, peaks["error"]
+    assert min(peaks.values()) > 0
+
+
+def test_a_planted_cpu_tensor_is_found(on_fake_cuda):
+    error = on_fake_cuda(tiny("llama"), {}, is_sabotaged=True)["error"]
+    assert "Expected all tensors to be on the same device" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "rows"),
+    [
+        ("Qwen2.5-1.5B", LORA, Rows(2500, False)),
+        ("Qwen2.5-1.5B", {}, Rows(4500, False)),
+        ("Qwen3-4B", {}, Rows(16500, True)),
+        ("Llama-3.1-8B", LORA, Rows(16500, True)),
+    ],
+)
+def test_the_planners_formulas_are_within_15_percent_of_the_peak(on_fake_cuda, name, keys, rows):
+    group_size = max(2, rows.pack_length // 2000)
+    keys = STEP | keys | rows._asdict() | {"trl": {"num_generations": group_size, "max_completion_length": 2000}}
+    keys |= {"prompts_per_step": 1}
+    peaks = on_fake_cuda(PUBLISHED[name], keys, PROMPT_LENGTH)
+    work = workload(name, make_config(**keys), parse_gpus("H100"), prompt_length=PROMPT_LENGTH)
+    sampling = sum(memory.resident(work).values()) + memory.sampler_weights(work) + training.wave_bytes(work, groups=1)
+    planned = {"update": training.update_bytes(work, rows), "sampling": sampling}
+    print({phase: f"planned {planned[phase] / 1e9:.2f} GB, peak {peaks[phase] / 1e9:.2f} GB" for phase in planned})
+    assert planned == pytest.approx(peaks, rel=0.15)
