@@ -21,3 +21,7 @@ def constant(completions):
 
 def lottery(completions):
     return [random.random() for _ in completions]
+
+
+def rarely(completions):
+    return [float(random.random() < 0.15) for _ in completions]

@@ -7,6 +7,7 @@ import pytest
 from tests.support.runs import ROOT
 
 EXECUTABLE = ROOT / ".venv-vllm/bin/vllm"
+IN_VLLM = ROOT / "tests/support/in_vllm"  # Middleware, for PYTHONPATH.
 IS_INSTALLED = (ROOT / ".venv-vllm/installed").exists()
 
 # CI never skips, so there a missing vLLM fails.

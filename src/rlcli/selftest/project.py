@@ -16,7 +16,7 @@ END_ID, VOCABULARY = 0, 128
 PROMPT_LENGTH = 12
 # The smallest that every kernel accepts.
 TINY = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-LORA = {"adapter": "lora", "lora_r": 8, "lora_target_linear": True, "learning_rate": 0.01}
+LORA = {"adapter": "lora", "lora_r": 8, "lora_target_linear": True, "learning_rate": 0.003}
 
 
 class CheckFailed(Exception):
@@ -68,8 +68,9 @@ class Project:
             "val_set_size": 4,
             "prompts_per_step": 2,
             "max_steps": 20,
-            "learning_rate": 0.001,
+            "learning_rate": 0.0003,
             "lr_scheduler": "constant",
+            "save_strategy": "no",
         }
         (self.folder / "config.yaml").write_text(json.dumps(config))
 

@@ -115,10 +115,11 @@ class WeightSync:
         sent = by_part((key, checksum(matrix)) for key, matrix in matrices.items())
         held = connection.checksums(adapter=name)
         proof.check_adapter_is_applied(sent, held, version)
-        self._adapter_proof.judge(sent, held, version)
+        is_proved = self._adapter_proof.judge(sent, held, version)
 
         # Checksums show that an adapter is loaded, and not that requests use it. This challenge costs little.
-        if (self._adapter_proof.has_changed or self._answers is None) and self._may_be_stale(reading.answers):
+        should_differ = self._adapter_proof.has_changed or self._answers is None
+        if not is_proved or (should_differ and self._may_be_stale(reading.answers)):
             with transfer.on_trial({key: proof.challenge(matrix) for key, matrix in matrices.items()}) as trial:
                 self._require_change(reading.answers, self._probe.answers(adapter=trial), version)
         self._answers = reading.answers
