@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f docker/cuda.Dockerfile -t rlcli:cuda .
-# A devel image, since flash-attn is compiled here and vLLM compiles kernels as it starts.
+# A devel image, since flash-attn is compiled here and vLLM compiles some kernels as it starts.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 # Ubuntu drops a package's old versions, so a pin would soon fail.
@@ -17,7 +17,8 @@ COPY docker/cuda-constraints.txt /opt/constraints.txt
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint /opt/constraints.txt vllm ninja packaging setuptools wheel \
     && FLASH_ATTENTION_FORCE_BUILD=TRUE \
-    pip install --no-cache-dir --constraint /opt/constraints.txt --no-build-isolation flash-attn
+    pip install --no-cache-dir --constraint /opt/constraints.txt --no-build-isolation flash-attn \
+    && vllm download-kernels
 
 COPY . /opt/rlcli
 RUN pip install --no-cache-dir --constraint /opt/constraints.txt "/opt/rlcli[vllm,flash-attn,qlora,ray,tensorboard,wandb]" \

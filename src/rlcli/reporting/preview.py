@@ -80,8 +80,9 @@ def device_lines(plan: dict[str, Any]) -> Iterator[str]:
     if (server := plan["vllm"]) and server["gpus"]:
         replicas, split = server["data_parallel_size"], server["tensor_parallel_size"]
         sleep = ", asleep during the update" if server["sleeps"] else ""
+        each = " each" if replicas > 1 else ""
         yield (
-            f"vLLM: {replicas} replica{'s' if replicas > 1 else ''} on {split} GPU{'s' if split > 1 else ''} each, "
+            f"vLLM: {_counted(replicas, 'replica')} on {_counted(split, 'GPU')}{each}, "
             f"with {server['memory_share']:.0%} of the memory and a cache of {server['cache_tokens']:,} tokens{sleep}"
         )
     if plan["weight_sync"]:
@@ -92,6 +93,10 @@ def device_lines(plan: dict[str, Any]) -> Iterator[str]:
         yield f"{names}, {_gigabytes(first['total_bytes'])} GB{' each' if others else ''}:"
         for phase in ("sampling", "update"):
             yield f"  {phase:<9}{_bar(first[phase], first['total_bytes'])}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _bar(use: dict[str, int], total_bytes: int) -> str:
