@@ -150,12 +150,15 @@ def _devices(
     problems: Problems,
 ) -> Facts:
     """The part of the plan that depends on the devices. Its values are None if there is no plan."""
-    gpus = described or visible_gpus()
-    if 0 < len(gpus) < layout.processes:  # The other processes are on machines like this one.
-        gpus = copies_of(gpus[0], layout.processes)
+    here = [] if described else visible_gpus()
+    if 0 < len(here) < layout.processes:  # The other processes are on machines like this one.
+        here = copies_of(here[0], layout.processes)
+    gpus = described or here
     hardware = select_hardware(config) if not described else None
     work = plan = None
-    if size:
+    if 0 < len(described) < layout.processes:
+        problems.add(f"--gpus: {layout.processes} processes need as many GPUs, not {len(described)}.")
+    elif size:
         work = describe_run(config, size, layout, gpus, longest_prompt)
         plan = _planned(config, work, gpus, is_here=not described, problems=problems)
     devices = str(hardware or f"{len(gpus)} x {gpus[0].card}" + (f" in {work.dtype}" if work else ""))

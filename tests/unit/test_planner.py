@@ -108,6 +108,12 @@ def test_a_refusal_names_the_one_change_that_helps(plan_for, model, gpus, keys, 
     assert re.search(r"needs [\d.]+ GB \(.* \+ .*\)", errors)
 
 
+def test_more_processes_than_gpus_get_no_plan(plan_for):
+    report = plan_for("Qwen3-4B", "2xH100", FSDP, "--num-processes", 4)
+    assert "4 processes need as many GPUs, not 2" in report["errors"]
+    assert report["plan"]["gpus"] == []
+
+
 def test_the_printed_plan_has_a_bar_for_each_phase(project):
     project.write("model/config.json", json.dumps(PUBLISHED["Qwen3-8B"]))
     project.config_path.write_text(

@@ -6,6 +6,7 @@ from rlcli import UserError
 from rlcli.config.notes import config_notes
 from rlcli.config.user_code import SHIPPED_CODE_VARIABLE, import_callable, mirrored
 from rlcli.launch.cluster import shipping
+from rlcli.launch.cluster.run import _fitted_to_cluster
 
 
 @pytest.fixture
@@ -51,3 +52,20 @@ def test_rays_keys_get_a_note_where_they_do_nothing(project):
     config = project.config({"use_ray": True, "ray.vllm_servers": 2, "trl.vllm_mode": "colocate"})
     assert config.launcher == "ray"
     assert "No effect unless Ray starts vLLM: ray.vllm_servers." in config_notes(config)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "shares"),
+    [
+        (8, {}, True),
+        (9, {}, False),
+        (9, {"vllm.tensor_parallel_size": 2}, True),
+        (8, {"trl.vllm_mode": "server"}, False),
+        (8, {"rollout.async_steps": 1}, False),
+        (4, {}, False),  # The cluster has yet to grow.
+    ],
+)
+def test_vllm_shares_the_trainers_gpus_when_the_cluster_has_no_others(project, gpus, keys, shares):
+    config = project.config({"use_ray": True, "trl.use_vllm": True} | keys)
+    fitted = _fitted_to_cluster(config, processes=8, gpus=gpus)
+    assert (fitted.trl.vllm_mode == "colocate") == shares

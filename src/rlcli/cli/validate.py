@@ -88,8 +88,6 @@ def _check_in_full(config: Config, processes: int | None, gpus: str | None, prob
         config, processes = with_default_processes(config, described)
         processes = max(processes, fewest_processes(config))
     layout = problems.attempt(make_layout, config, processes) or make_layout(config, fewest_processes(config))
-    if 0 < len(described) < layout.processes:
-        problems.add(f"--gpus: {layout.processes} processes need as many GPUs, and `{gpus}` has {len(described)}.")
     log_notes(config, layout.processes)
     with without_library_bars(Console()):
         return validation.validate(config, layout, described, problems)
