@@ -54,10 +54,19 @@ def serve(config: Config, listing: Listing, trainers: int | None, show: Callable
 
 def plan_server(config: Config, size: ModelSize, gpus: list[Gpu], trainers: int | None) -> DevicePlan:
     """The trainers take the first GPUs. The server takes the others if there are enough, and otherwise shares."""
-    if trainers is None:
-        trainers = _usual_trainers(config, gpus)
+    if trainers is not None:
+        return _beside_trainers(config, size, gpus, trainers)
+    try:
+        return _beside_trainers(config, size, gpus, _usual_trainers(config, gpus))
+    except UserError as refusal:
+        alone = _beside_trainers(config, size, gpus, trainers=0)
+        log.warning(f"This server leaves no room for training, so train on other GPUs. Beside it: {refusal}")
+        return alone
+
+
+def _beside_trainers(config: Config, size: ModelSize, gpus: list[Gpu], trainers: int) -> DevicePlan:
     if gpus and trainers > len(gpus):
-        raise UserError(f"--num-processes is {trainers}, but only {len(gpus)} GPUs are visible. Count this machine's.")
+        raise UserError(f"{trainers} processes need as many GPUs, and {len(gpus)} are visible. Count this machine's.")
     is_beside_trainers = config.trl.vllm_mode == "colocate" or trainers + config.vllm.gpu_count > len(gpus)
     if not (gpus and is_beside_trainers):
         gpus, trainers = gpus[trainers:], 0
@@ -68,12 +77,12 @@ def plan_server(config: Config, size: ModelSize, gpus: list[Gpu], trainers: int 
 
 
 def _usual_trainers(config: Config, gpus: list[Gpu]) -> int:
-    if config.trl.vllm_mode == "colocate":
-        return with_default_processes(config, gpus)[1]
+    spare = len(gpus) - config.vllm.gpu_count
     # Naming just the GPUs that the server needs is how one gives them to it alone.
-    if "CUDA_VISIBLE_DEVICES" in os.environ and len(gpus) == config.vllm.gpu_count:
-        return 0
-    return max(1, len(gpus) - config.vllm.gpu_count)
+    is_given_all = spare == 0 and "CUDA_VISIBLE_DEVICES" in os.environ
+    if config.trl.vllm_mode != "colocate" and (spare > 0 or is_given_all):
+        return spare
+    return with_default_processes(config, gpus)[1]
 
 
 def _follow(server: OwnServer, show: Callable[[str], None] | None) -> None:

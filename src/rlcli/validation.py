@@ -23,7 +23,7 @@ from rlcli.planning.model_size import ModelSize, measure_model
 from rlcli.planning.plan import NO_PLAN, DevicePlan
 from rlcli.planning.workload import Workload
 from rlcli.preflight.choices import with_adapters_own_settings
-from rlcli.preflight.devices import check_host_memory, describe_run, on_this_machine, plan_run
+from rlcli.preflight.devices import as_placed_by_ray, check_host_memory, describe_run, on_this_machine, plan_run
 from rlcli.preflight.inputs import Inputs, check_sources, context_length, load_inputs
 from rlcli.preflight.machine import check_machine
 from rlcli.reporting.run_folder import check_writable
@@ -179,6 +179,8 @@ def _devices(
 
 
 def _planned(config: Config, work: Workload, gpus: list[Gpu], is_here: bool, problems: Problems) -> DevicePlan | None:
+    if config.launcher == "ray":
+        work, gpus = as_placed_by_ray(work, gpus)
     if not is_here:
         return problems.attempt(plan_run, work, gpus)
     # The config may be meant for another machine, so what is wrong with this one is only a warning.

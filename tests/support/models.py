@@ -1,5 +1,7 @@
 """The shapes of published models, as their config.json files give them."""
 
+import json
+
 from transformers import AutoConfig
 
 from rlcli.config.layout import make_layout
@@ -21,9 +23,28 @@ PUBLISHED = {
     "Qwen3-4B": _shape("qwen3", 36, 2560, 9728, 32, 8, head_dim=128, tie_word_embeddings=True),
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, head_dim=128),
     "Qwen3-32B": _shape("qwen3", 64, 5120, 25600, 64, 8, head_dim=128),
+    "Qwen3-30B-A3B": _shape(
+        "qwen3_moe",
+        48,
+        2048,
+        6144,
+        32,
+        4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+    ),
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, vocab_size=128256),
     "Llama-3.3-70B": _shape("llama", 80, 8192, 28672, 64, 8, vocab_size=128256),
 }
+
+
+def folder_of(name, parent):
+    """A model's folder that holds only its config.json."""
+    (parent / name).mkdir()
+    (parent / name / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    return str(parent / name)
 
 
 def size_of(name, config):

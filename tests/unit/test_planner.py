@@ -21,7 +21,6 @@ from rlcli.planning.model_size import ModelSize
 from rlcli.planning.plan import DoesNotFit
 from rlcli.planning.planner import plan_devices
 from rlcli.planning.workload import Choices, RunningServer, Workload
-from rlcli.preflight.processes import with_default_processes
 from tests.support.batches import LORA, make_config
 from tests.support.models import PUBLISHED, workload
 
@@ -132,15 +131,50 @@ def test_a_wrong_description_of_gpus_is_explained(spec, error):
         parse_gpus(spec)
 
 
+def test_too_many_trainers_are_told_to_leave_vllm_a_gpu(plan_for):
+    errors = plan_for("Qwen2.5-7B", "2xRTX4090", ADAPTER, "--num-processes", 2)["errors"]
+    assert "with `--num-processes 1`" in errors
+
+
 @pytest.mark.parametrize(
-    ("keys", "processes"),
-    [({}, 8), ({"context_parallel_size": 3}, 6), ({"rollout": {"async_steps": 1}}, 4), ({"dp_replicate_size": 2}, 8)],
+    ("gpus", "flags", "sampler"),
+    [
+        ("8xH100", [], "vLLM (trainer on GPU 0; vLLM on GPU 1)"),
+        ("4xH100", ["--num-processes", 2], "vLLM (trainer on GPU 0, 1; vLLM on GPU 2)"),
+        ("9xH100", ["--num-processes", 8], "vLLM (trainer on GPU 0, 1, 2, 3, 4, 5, 6, 7; vLLM on GPU 8)"),
+        ("2xH100", ["--num-processes", 2], "vLLM (trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared))"),
+    ],
 )
-def test_by_default_every_gpu_that_can_train_does_and_the_step_keeps_its_size(keys, processes):
-    config = make_config(prompts_per_step=None, micro_batch_size=16, **keys)
-    fitted, count = with_default_processes(config, parse_gpus("8xH100"))
-    assert count == processes
-    assert fitted.prompts_per_step == 2 * (2 if "dp_replicate_size" in keys else 1)
+def test_a_run_on_ray_is_planned_on_the_gpus_that_ray_reserves(plan_for, gpus, flags, sampler):
+    assert plan_for("Qwen2.5-1.5B", gpus, ADAPTER | {"launcher": "ray"}, *flags)["plan"]["sampler"] == sampler
+
+
+@pytest.mark.parametrize(("reshards", "gigabytes"), [(True, 8.1), (False, 68.6)])
+def test_room_is_kept_for_the_weights_that_the_probe_gathers_beside_an_awake_server(reshards, gigabytes):
+    """Qwen3-32B's embeddings and head take 3.11 GB, and again in the buffer. Each of its 64 blocks takes 0.975."""
+    gpus = parse_gpus("8xB200")
+    config = make_config(**LORA, bf16=True, fsdp_config={"reshard_after_forward": reshards})
+    plan = plan_devices(workload("Qwen3-32B", config, gpus, processes=8), gpus)
+    assert plan.gpus[0].sampling.trainer_bytes > (65.5 / 8 + gigabytes) * 1e9
+
+
+@pytest.mark.parametrize(("count", "split"), [(4, 2), (8, 4)])
+def test_a_mixture_of_experts_is_cut_into_parts_that_vllm_accepts(count, split):
+    gpus = parse_gpus(f"{count}xH100")
+    server = plan_devices(workload("Qwen3-30B-A3B", make_config(**LORA, bf16=True), gpus), gpus).server
+    assert (server.tensor_parallel_size, server.data_parallel_size) == (split, 1)
+
+
+def test_a_hybrid_gets_only_the_sequences_that_a_step_needs():
+    gpus = parse_gpus("1xH100")
+    work = workload("Qwen2.5-1.5B", make_config(**LORA, prompts_per_step=2), gpus)
+    hybrid = replace(work, model=replace(work.model, shares_prompts=False))
+    assert plan_devices(hybrid, gpus).server.max_sequences == 2 * work.group_size
+
+
+def test_offloaded_weights_take_no_room_on_a_card_without_bfloat16(plan_for):
+    keys = {"fsdp_config": {"offload_params": True}, "trl.max_completion_length": 256}
+    assert plan_for("Qwen2.5-7B", "4xV100-32GB", keys)["plan"]["memory_bytes"]["optimiser"] == 0
 
 
 def test_a_running_server_that_has_taken_the_trainers_gpu_is_named():

@@ -17,7 +17,9 @@ from rlcli.sampling.vllm.registry import Listing
 from rlcli.sampling.vllm.server import MAX_RESTARTS, OwnServer
 from rlcli.serving import plan_server
 from tests.support.batches import LORA, make_config
-from tests.support.models import size_of, workload
+from tests.support.models import folder_of, size_of, workload
+
+BOTH_SHARED = "trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared)"
 
 
 def command_for(config, gpus=(), executable="vllm", log=None, processes=1):
@@ -81,14 +83,19 @@ def test_an_adapter_is_served_in_16_bits_where_training_is_in_float32(card, keys
         ("4xH100", False, None, {}, "vLLM on GPU 3"),
         ("4xH100", False, 2, {}, "vLLM on GPU 2, 3"),
         ("2xH100", True, 0, {}, "vLLM on GPU 0, 1"),
-        ("2xH100", False, 2, {}, "trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared)"),
-        ("2xH100", True, None, {"vllm_mode": "colocate"}, "trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared)"),
+        ("2xH100", False, 2, {}, BOTH_SHARED),
+        ("2xH100", True, None, {"trl": {"vllm_mode": "colocate"}}, BOTH_SHARED),
+        ("2xH100", False, None, {"vllm": {"tensor_parallel_size": 2}}, BOTH_SHARED),
+        ("1xH100", False, None, {"context_parallel_size": 4}, "vLLM on GPU 0"),
+        ("1xH100", False, None, {"trl": {"max_completion_length": 400_000}}, "vLLM on GPU 0"),
     ],
 )
-def test_a_long_lived_server_leaves_room_for_the_trainers(spec, is_named, trainers, keys, served, monkeypatch):
+def test_a_long_lived_server_leaves_room_for_the_trainers(
+    spec, is_named, trainers, keys, served, monkeypatch, tmp_path
+):
     if not is_named:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    config = make_config(trl=keys)
+    config = make_config(folder_of("Qwen2.5-1.5B", tmp_path), optimizer="adamw_torch_fused", **keys)
     plan = plan_server(config, size_of("Qwen2.5-1.5B", config), parse_gpus(spec), trainers)
     assert plan.placement == served
     assert (plan.server.memory_share == 0.9) == ("shared" not in served)

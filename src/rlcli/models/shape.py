@@ -18,6 +18,7 @@ class Shape:
     head_size: int
     vocabulary: int
     normalises_heads: bool = False
+    experts_per_token: int = 0  # Zero in a dense model.
 
     @classmethod
     def of(cls, model_config: PreTrainedConfig) -> "Shape":
@@ -29,15 +30,17 @@ class Shape:
 
         hidden, heads = size("hidden_size", 0), size("num_attention_heads", 1)
         intermediate = size("moe_intermediate_size", size("intermediate_size", 4 * hidden))
+        experts_per_token = size("num_experts_per_tok", 0)
         return cls(
             layers=size("num_hidden_layers", 1),
             hidden=hidden,
-            intermediate=intermediate * size("num_experts_per_tok", 1),
+            intermediate=intermediate * max(experts_per_token, 1),
             heads=heads,
             key_heads=size("num_key_value_heads", heads),
             head_size=size("head_dim", hidden // heads),
             vocabulary=size("vocab_size", 1),
             normalises_heads=config.model_type.startswith(HEAD_NORMALISING_FAMILIES),
+            experts_per_token=experts_per_token,
         )
 
     @property

@@ -27,7 +27,8 @@ def plan_or_refuse(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
 def _advice(work: Workload, gpus: Sequence[Gpu]) -> str:
     """Each kind of change is a series from mild to drastic, and gives the first that fits."""
     kinds = [[change] for change in _settings(work, gpus)]
-    kinds += [list(series(work, gpus)) for series in (_sharding, _adapters, _shorter_completions, _more_gpus)]
+    for changes in (_fewer_trainers, _sharding, _adapters, _shorter_completions, _more_gpus):
+        kinds.append(list(changes(work, gpus)))
     fitting = []
     for series in kinds:
         fitting += [text for text, changed, its_gpus in series if _fits(changed, its_gpus)][:1]
@@ -55,6 +56,16 @@ def _settings(work: Workload, gpus: Sequence[Gpu]) -> Iterator[Change]:
         yield "remove `rollout.async_steps`, so that vLLM can sleep", replace(work, samples_during_update=False), gpus
     if work.server_context:
         yield "remove `vllm.max_model_len`", replace(work, server_context=None), gpus
+
+
+def _fewer_trainers(work: Workload, gpus: Sequence[Gpu]) -> Iterator[Change]:
+    layout = work.layout
+    is_partly_sharded = 1 < layout.shards < layout.processes  # The config's own sizes then limit the counts.
+    if is_partly_sharded or work.trainers != layout.processes:
+        return
+    for count in range(layout.processes - layout.context, 0, -layout.context):
+        fewer = replace(work, layout=Layout(count, min(layout.shards, count), layout.context), trainers=count)
+        yield f"train on fewer of the GPUs, with `--num-processes {count}`", fewer, gpus
 
 
 def _sharding(work: Workload, gpus: Sequence[Gpu]) -> Iterator[Change]:

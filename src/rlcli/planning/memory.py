@@ -70,11 +70,17 @@ def _share_on_gpu(work: Workload) -> float:
 def _working_weights(work: Workload, rows: Rows) -> int:
     """Copies of weights in the type of the computation."""
     model = work.model
-    if work.layout.processes > 1:  # FSDP gathers the root and two blocks.
-        return (model.embeddings + model.block * (2 if work.reshards else model.shape.layers)) * work.width
+    if work.layout.processes > 1:
+        return _gathered_weights(work)
     if work.is_quantised:  # A layer is dequantised to be used.
         return model.block * work.width
     return 0 if rows.gradient_checkpointing or work.width == 4 else work.trained * work.width
+
+
+def _gathered_weights(work: Workload) -> int:
+    """FSDP gathers the root and two blocks, or all blocks if it does not reshard them."""
+    model = work.model
+    return (model.embeddings + model.block * (2 if work.reshards else model.shape.layers)) * work.width
 
 
 def _passing_gradients(work: Workload) -> int:
@@ -129,12 +135,20 @@ def _residual_width(work: Workload) -> int:
 
 
 def sync_buffers(work: Workload, server: ServerPlan | None) -> int:
-    """What a training process needs to gather, merge and send weights."""
+    """What a training process needs to gather, merge and send weights, and then to score the probe."""
     if server and server.loads_adapters and not work.is_quantised:
-        return work.model.adapter * 4
+        return max(work.model.adapter * 4, _probe_weights(work))
     layer = max(work.model.largest, work.model.block)
     nccl = 2 * NCCL_BUFFER + NCCL_COMMUNICATORS if server and not server.is_shared else 0
-    return layer * (4 + work.width) + nccl
+    return max(layer * (4 + work.width), _probe_weights(work)) + nccl
+
+
+def _probe_weights(work: Workload) -> int:
+    """The probe is a forward pass beside an awake server. Shards arrive in a buffer, and are copied out of it."""
+    if work.layout.processes == 1:
+        return 0
+    buffer = max(work.model.embeddings, work.model.block) * work.width if work.layout.shards > 1 else 0
+    return _gathered_weights(work) + buffer
 
 
 def sampler_weights(work: Workload) -> int:

@@ -46,13 +46,10 @@ def pools(work: Workload, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
 
 
 def layouts(work: Workload, pool: Sequence[Gpu], trainers: Sequence[Gpu]) -> Iterator[ServerPlan]:
-    """Most replicas first, since tensor parallelism costs a collective in every layer."""
-    choices = work.choices
-    for split in [choices.tensor_parallel_size] if choices.tensor_parallel_size else range(1, len(pool) + 1):
-        replicas = choices.data_parallel_size or len(pool) // split
+    # vLLM sets a recurrent state aside for every sequence that may run, so a hybrid gets no spare ones.
+    least = MOST_SEQUENCES_ON_SMALL if work.model.shares_prompts else 1
+    for split, replicas in _parallel_sizes(work, len(pool)):
         count = split * replicas
-        if count > len(pool) or not (choices.tensor_parallel_size or can_split(work, split)):
-            continue
         used = pool[:count] if work.colocates else pool[-count:]
         is_large = min(gpu.total_bytes for gpu in used) >= LARGE_GPU
         most = MOST_SEQUENCES_ON_LARGE if is_large else MOST_SEQUENCES_ON_SMALL
@@ -63,15 +60,26 @@ def layouts(work: Workload, pool: Sequence[Gpu], trainers: Sequence[Gpu]) -> Ite
             tensor_parallel_size=split,
             data_parallel_size=replicas,
             is_shared=any(gpu in trainers for gpu in used),
-            max_sequences=min(max(completions, MOST_SEQUENCES_ON_SMALL), most),
+            max_sequences=min(max(completions, least), most),
         )
 
 
-def can_split(work: Workload, size: int) -> bool:
-    """vLLM shares out the heads and the MLP's width. It may repeat key heads."""
+def _parallel_sizes(work: Workload, gpus: int) -> list[tuple[int, int]]:
+    """Tensor and data parallel sizes. Most replicas first, as tensor parallelism costs a collective in every layer."""
+    split, replicas = work.choices.tensor_parallel_size, work.choices.data_parallel_size
+    splits = [split] if split else [size for size in range(1, gpus // (replicas or 1) + 1) if _can_split(work, size)]
+    if work.model.shape.experts_per_token and not replicas:
+        # vLLM cuts each expert over all replicas, which then run in step, and fails if that leaves a remainder.
+        return [(splits[-1], 1)]
+    return [(size, replicas or gpus // size) for size in splits]
+
+
+def _can_split(work: Workload, size: int) -> bool:
+    """vLLM shares out the heads and the width of each MLP or expert. It may repeat key heads."""
     shape = work.model.shape
+    width = shape.intermediate // max(shape.experts_per_token, 1)
     splits_key_heads = shape.key_heads % size == 0 or size % shape.key_heads == 0
-    return shape.heads % size == 0 and shape.intermediate % size == 0 and splits_key_heads
+    return shape.heads % size == 0 and width % size == 0 and splits_key_heads
 
 
 def step_tokens(work: Workload, server: ServerPlan) -> int:

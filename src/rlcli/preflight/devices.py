@@ -16,7 +16,7 @@ from rlcli.planning.model_size import ModelSize, reward_model_bytes
 from rlcli.planning.plan import DevicePlan, gigabytes
 from rlcli.planning.workload import Choices, RunningServer, Workload, width_of
 from rlcli.preflight.inputs import Inputs
-from rlcli.sampling.vllm.addresses import find_server, one_per_server
+from rlcli.sampling.vllm.addresses import find_planned_server, one_per_server
 from rlcli.sampling.vllm.installation import find_executable, importable_version, installed_version
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def describe_run(
         is_quantised=config.adapter == "qlora",
         optimizer=config.optimizer,
         has_reference=bool(trl.beta),
-        offloads=config.fsdp.offload_params and is_bfloat16,
+        offloads=config.fsdp.offload_params and bool(gpus),
         reshards=config.fsdp.reshard_after_forward,
         uses_flash=bool(gpus) and is_bfloat16 and config.flash_attention is not False,
         reward_bytes=reward_model_bytes(config) * max(config.rewards.workers, 1) if gpus else 0,
@@ -82,12 +82,22 @@ def on_this_machine(work: Workload, config: Config) -> Workload:
     """With what this machine adds: a server that is already running, and the vLLM that is installed."""
     if config.trl.use_vllm is False:
         return replace(work, running_server=None)
-    if listing := find_server(one_per_server(config)[0]):
+    if listing := find_planned_server(one_per_server(config)[0]):
         running = RunningServer(tuple(listing.gpus or ()), listing.memory_share, listing.sleeps)
         return replace(work, running_server=running)
     executable = find_executable(config)
     version = installed_version(executable) if executable else None
     return replace(work, running_server=None, can_use_nccl=bool(version) and version == importable_version())
+
+
+def as_placed_by_ray(work: Workload, gpus: Sequence[Gpu]) -> tuple[Workload, list[Gpu]]:
+    """If the cluster has them, Ray gives a server just the GPUs that its parallel sizes name, on any node."""
+    split, replicas = work.choices.tensor_parallel_size or 1, work.choices.data_parallel_size or 1
+    reserved = work.trainers + split * replicas
+    if work.colocates or reserved > len(gpus):
+        return work, list(gpus)
+    choices = replace(work.choices, tensor_parallel_size=split, data_parallel_size=replicas)
+    return replace(work, choices=choices), [replace(gpu, node=0) for gpu in gpus[:reserved]]
 
 
 def plan_run(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:

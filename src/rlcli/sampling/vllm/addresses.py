@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 from dataclasses import replace
 
 from rlcli import network
@@ -36,6 +37,14 @@ def find_server(config: Config) -> Listing | None:
     if port and not network.can_bind(host or network.LOOPBACK, port):
         return Listing(host or network.LOOPBACK, port, token=_given_token())
     return None
+
+
+def find_planned_server(config: Config) -> Listing | None:
+    """As `find_server`, but waits until an `rlcli vllm-serve` that has only just started has chosen its GPUs."""
+    deadline = time.monotonic() + config.trl.vllm_server_timeout
+    while (listing := find_server(config)) and listing.is_being_planned and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return listing
 
 
 def one_per_server(config: Config) -> list[Config]:

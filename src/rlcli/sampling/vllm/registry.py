@@ -30,6 +30,11 @@ class Listing:
     memory_share: float = 0.0  # Of each of those GPUs.
     sleeps: bool = False
 
+    @property
+    def is_being_planned(self) -> bool:
+        """`rlcli vllm-serve` lists itself with its log at once, and adds its GPUs when it has read the model."""
+        return self.is_shared and self.log is not None and self.gpus is None
+
 
 def as_environment(servers: list[Listing]) -> dict[str, str]:
     """Tells a trainer on any machine of the servers that were placed for it. The name marks the value as secret."""
