@@ -187,7 +187,7 @@ def _connect_to_servers(job: Job, inputs: Inputs, folder: Path, stack: ExitStack
         return []
     assert inputs.model_size
     longest_rollout = inputs.longest_prompt + config.trl.max_completion_length
-    served = ServedModel(inputs.model_config, inputs.tokenizer, inputs.model_size.base, longest_rollout)
+    served = ServedModel(inputs.model_config, inputs.tokenizer, inputs.model_size.sent, longest_rollout)
     return [stack.enter_context(server_for_run(one, served, job.devices, folder)) for one in one_per_server(config)]
 
 

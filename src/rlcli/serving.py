@@ -35,7 +35,7 @@ def serve(config: Config, listing: Listing, trainers: int | None, show: Callable
     config = with_adapters_own_settings(config)
     model_config = load_model_config(config)
     size = measure_model(config, model_config)
-    model = ServedModel(model_config, load_tokenizer(config), size.base, context_length=None)
+    model = ServedModel(model_config, load_tokenizer(config), size.sent, context_length=None)
     devices = plan_server(config, size, visible_gpus(), trainers)
     planned = devices.server
     assert planned

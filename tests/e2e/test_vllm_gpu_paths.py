@@ -94,11 +94,12 @@ def transfers():
 
 def test_vllms_transfer_engine_joins_once_and_sends_current_weights_each_time(transfers):
     events, update = transfers["events"], ["/start_weight_update", "/update_weights", "/finish_weight_update"]
-    routes = ["/init_weight_transfer_engine", *update, *update, "/shutdown_weight_transfer_engine"]
+    release = "/shutdown_weight_transfer_engine"
+    routes = [release, "/init_weight_transfer_engine", *update, *update, release]
     assert [route for route, _ in events] == routes
-    group = events[0][1]["init_info"]
+    group = events[1][1]["init_info"]
     assert (group["master_address"], group["world_size"], group["rank_offset"]) == ("127.0.0.1", 3, 1)
-    assert events[2][1]["update_info"] == {"names": ["lm_head.weight"], "dtype_names": ["bfloat16"], "shapes": [[2, 3]]}
+    assert events[3][1]["update_info"] == {"names": ["lm_head.weight"], "dtype_names": ["bfloat16"], "shapes": [[2, 3]]}
     assert transfers["broadcast"] == [6, 12]
     assert transfers["gathers"].count(2) == 1, "after the first sync, the model is gathered once"
 

@@ -78,6 +78,16 @@ def test_one_stale_replica_stops_the_run(server, project, others):
     sabotaged_from_step_3(server, project, {}, f"{others} updates-one-replica", "weights of step 3: replica 1")
 
 
+@each_kind
+def test_checksums_that_fail_in_the_middle_of_a_run_do_not_stop_it(server, project, kind):
+    with open_trainer(project.config(SMALL_STEPS | kind | {"max_steps": 4})) as trainer:
+        for _ in range(2):
+            trainer.train_step()
+        server.sabotage("no-checksums")
+        trainer.run()
+    assert len(project.read("metrics")) == 4
+
+
 def test_adapters_that_load_and_have_no_effect_are_found_before_the_first_step(server, project):
     server.sabotage("samples-from-base")
     with pytest.raises(rlcli.RunError, match=r"step 0: .* same log-probs with an adapter that was changed on purpose"):

@@ -22,7 +22,7 @@ from rlcli.planning.plan import DoesNotFit
 from rlcli.planning.planner import plan_devices
 from rlcli.planning.workload import Choices, RunningServer, Workload
 from tests.support.batches import LORA, make_config
-from tests.support.models import PUBLISHED, workload
+from tests.support.models import PUBLISHED, size_of, workload
 
 STEP = {"prompts_per_step": 32, "trl.num_generations": 8, "trl.max_completion_length": 2000}
 ADAPTER = {"adapter": "lora", "lora_target_linear": True}
@@ -182,6 +182,11 @@ def test_a_running_server_that_has_taken_the_trainers_gpu_is_named():
     work = replace(workload("Qwen2.5-1.5B", make_config(**LORA), gpus), running_server=RunningServer(("0",), 0.9))
     with pytest.raises(UserError, match="stop `rlcli vllm-serve`"):
         plan_or_refuse(work, gpus)
+
+
+def test_a_tied_head_counts_twice_in_a_sync_and_once_in_memory():
+    tied, untied = (size_of(name, make_config()) for name in ("Qwen2.5-1.5B", "Qwen2.5-7B"))
+    assert (tied.sent - tied.base, untied.sent - untied.base) == (151936 * 1536, 0)
 
 
 def test_an_evaluation_needs_no_room_to_train():

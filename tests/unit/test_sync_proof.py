@@ -57,7 +57,15 @@ def test_parts_that_vllm_rewrites_neither_prove_nor_disprove():
 
 def test_a_server_without_checksums_proves_nothing():
     proof = ChecksumProof()
-    assert [proof.judge({"a": value}, [{}], value) for value in (1, 2)] == [False, False]
+    assert [proof.judge({"a": value}, [], value) for value in (1, 2)] == [False, False]
+
+
+def test_checksums_that_cannot_be_read_for_once_leave_the_verdict_to_the_challenge():
+    proof = ChecksumProof()
+    assert proof.judge({"a": 1}, [{"a": 1}], 0)
+    assert not proof.judge({"a": 2}, [], 1)
+    with pytest.raises(OutOfSync, match="step 2"):
+        proof.judge({"a": 3}, [{"a": 2}], 2)
 
 
 def test_an_adapter_whose_names_fit_no_layer_is_refused():

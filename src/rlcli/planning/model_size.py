@@ -40,6 +40,11 @@ class ModelSize:
         """Of one decoder layer."""
         return (self.base - self.embeddings) // self.shape.layers
 
+    @property
+    def sent(self) -> int:
+        """Of a full sync, which lists a tied head beside its embeddings."""
+        return self.base - self.embeddings + max(self.embeddings, 2 * self.shape.vocabulary * self.shape.hidden)
+
     def with_lora(self, rank: int) -> "ModelSize":
         return replace(self, adapter=rank * self.linear_widths, has_plain_adapter=True)
 

@@ -57,9 +57,9 @@ class Sleeper:
 
     async def __call__(self, scope, receive, send):
         route, query = scope.get("path"), dict(parse_qsl(scope.get("query_string", b"").decode()))
-        if route in ("/sleep", "/wake_up", "/is_sleeping"):
+        if route in ("/sleep", "/wake_up"):
             self._sleep_or_wake(route, query)
-            return await answer(send, 200, {"is_sleeping": bool(self._asleep)})
+            return await answer(send, 200)
         if route == "/server_info":
             return await self._app(scope, receive, _claiming_sleep_mode(send))
         if route == "/collective_rpc":

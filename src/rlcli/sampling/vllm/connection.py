@@ -62,7 +62,8 @@ class Connection:
         if self.facts.has_nccl and not self.lease.is_exclusive:
             with suppress(RequestRefused):  # There was no update to finish.
                 client.post("/finish_weight_update", {})
-        self.is_asleep = self.facts.can_sleep and client.get("/is_sleeping")["is_sleeping"]
+        # /is_sleeping fails if only some replicas sleep, and it does no harm to wake one that is awake.
+        self.is_asleep = self.facts.can_sleep and not self.server.is_ours
         self.wake()
         client.post("/resume")
         self.target = {"model": self.facts.model}
@@ -93,11 +94,13 @@ class Connection:
             self.is_asleep = False
 
     def checksums(self, adapter: str | None = None) -> list[Checksums]:
-        """Of each replica's base weights, or of an adapter. They are empty on a server that cannot tell."""
+        """Of each replica's base weights, or of an adapter. The list is empty if any worker cannot tell."""
         try:
             replicas = self.client.get(CHECKSUMS_ROUTE, adapter=adapter or "")
         except RequestRefused:
-            return [{} for _ in range(self.facts.replicas)]
+            return []
+        if any(worker is None for workers in replicas for worker in workers):
+            return []
         # Tensor-parallel workers hold either different shards of a tensor, or equal copies, which count once.
         return [
             by_part({(name, int(value)) for worker in workers for name, value in worker.items()})

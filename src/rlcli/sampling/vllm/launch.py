@@ -33,7 +33,7 @@ LOG_FILE, TRANSFER_FOLDER = "vllm.log", ".vllm-weights"
 class ServedModel:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    parameters: int
+    parameters: int  # In a full sync.
     context_length: int | None  # The most that a request needs, if that is known.
 
 

@@ -78,6 +78,7 @@ class NcclTransfer:
         from vllm.distributed.weight_transfer import ModuleSource, WeightTransferTrainerFactory
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
+        self._release_servers_end()  # Of the group of a run that was killed.
         group = NCCLTrainerInitInfo(
             master_address=network.address_seen_by(network.reachable(self._listing.host), self._listing.port),
             master_port=network.free_port(),
@@ -96,11 +97,15 @@ class NcclTransfer:
             engine, self._engine = self._engine, None
             engine.shutdown()
 
+    def _release_servers_end(self) -> None:
+        """A server that lives on would keep the group's buffers for ever."""
+        with suppress(RequestRefused):
+            self._client.post("/shutdown_weight_transfer_engine")
+
     def close(self) -> None:
         if self._engine is not None:
             self._leave_group()
-            with suppress(RequestRefused):  # A server that lives on would keep its end of the group.
-                self._client.post("/shutdown_weight_transfer_engine")
+            self._release_servers_end()
 
 
 class _Feed:
@@ -116,7 +121,7 @@ class _Feed:
         self._passes.append(tensors := self._weights())
         while True:
             with self._lock:
-                item = None if self._is_closed else next(tensors, None)
+                item = None if self._is_closed else _next_in_stream_order(tensors)
             if item is None:
                 return
             yield item
@@ -130,6 +135,22 @@ class _Feed:
                 tensors.close()
         finally:
             self._lock.release()
+
+
+def _next_in_stream_order(tensors: Iterator[tuple[str, Tensor]]) -> tuple[str, Tensor] | None:
+    """The engine reads on two CUDA streams of its own, which wait neither for each other nor for the optimiser.
+
+    So a tensor is made on the trainer's stream. The reader waits for it, and keeps its memory from being reused.
+    """
+    if not torch.cuda.is_available():
+        return next(tensors, None)
+    reader, trainer = torch.cuda.current_stream(), torch.cuda.default_stream()
+    with torch.cuda.stream(trainer):
+        item = next(tensors, None)
+    if item:
+        reader.wait_stream(trainer)
+        item[1].record_stream(reader)
+    return item
 
 
 class _Routes:

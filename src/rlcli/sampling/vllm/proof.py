@@ -47,7 +47,7 @@ class ChecksumProof:
         self.has_changed = True  # The latest weights differ from those before them, as the server stores them.
 
     def judge(self, sent: Checksums, replicas: Sequence[Checksums], version: int) -> bool:
-        """Whether the checksums prove the sync. Raises if they disprove it."""
+        """Whether the checksums prove the sync. Raises if they disprove it. With no replicas they cannot."""
         matching = [{part for part in sent if held.get(part) == sent[part]} for held in replicas]
         for number, parts in enumerate(matching):
             if wrong := sorted(self._comparable.union(*matching) - parts - _zeros(sent)):
@@ -55,7 +55,7 @@ class ChecksumProof:
                 raise stale(
                     version, f"{who} holds other values in {len(wrong)} of {len(sent)} parts, such as {wrong[0]}"
                 )
-        matched = set.intersection(*matching)
+        matched = set.intersection(*matching) if matching else set()
         self._comparable |= matched - _zeros(sent)
 
         before, self._sent = self._sent, sent

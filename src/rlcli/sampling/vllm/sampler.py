@@ -96,7 +96,7 @@ class VllmSampler:
             self._server.recover(self._failure)
             self._failure = None
             self.connection.open()
-            self._weights.attach()
+            self._weights.attach_after_restart()
         self.metrics["sampler/probe_gap"] = gap = self._weights.update(self._version)
         if not self._logprobs.are_usable:  # Sampling on this thread replaces it with a rollout's.
             self.metrics["sampler/logprob_gap"] = gap

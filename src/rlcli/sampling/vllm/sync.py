@@ -30,7 +30,7 @@ from rlcli.sampling.vllm.transfer import (
 
 
 class WeightSync:
-    """What it has learned about the model lasts for the run. `attach` begins anew with each server process."""
+    """What it has learned about the model lasts for the run. The rest begins anew with each server process."""
 
     route: str  # For the user.
     _full: FullTransfer
@@ -43,14 +43,18 @@ class WeightSync:
         self._gap_check = GapCheck()
         self._base_proof, self._adapter_proof = ChecksumProof(), ChecksumProof()
         self._scratch = ExitStack()
-        self.attach()
+        self._attach()
 
-    def attach(self) -> None:
+    def attach_after_restart(self) -> None:
+        self._full.close()
+        self._attach()
+
+    def _attach(self) -> None:
         connection, policy = self._connection, self._whole.policy
         client, facts, link = connection.client, connection.facts, connection.link
         self._dtype: torch.dtype = getattr(torch, facts.dtype)
         self._answers: list[Answer] | None = None  # To the latest probe.
-        self._base_held: list[Checksums] | None = None  # Under an adapter, where it must never change.
+        self._base_held: list[Checksums] = []  # Under an adapter, where it must never change.
         self._base_is_stale = connection.lease.weights_changed or link.base_differs
         sends_adapter = has_plain_adapter(policy.model, facts.max_lora_rank)
         # The engine's wire format changes between versions.
@@ -127,9 +131,9 @@ class WeightSync:
 
     def _check_base_survived(self, version: int) -> None:
         held = self._connection.checksums()
-        if self._base_held not in (None, held):
+        if held and self._base_held and held != self._base_held:
             raise proof.stale(version, "its base weights are not those that it fell asleep with")
-        self._base_held = held
+        self._base_held = held or self._base_held
 
     def _may_be_stale(self, answers: list[Answer]) -> bool:
         return self._answers is None or bool(proof.repeating(self._answers, answers))

@@ -48,7 +48,7 @@ class WorkerChecksums:
     model_runner: Any
     model_config: Any
 
-    def rlcli_checksums(self, adapter: int | None) -> dict[str, str]:
+    def rlcli_checksums(self, adapter: int | None) -> dict[str, str] | None:
         """By tensor, of the base model or of an adapter. As text, since vLLM's messages hold no 64-bit integers."""
         try:
             tensors = _base(self.model_runner.get_model()) if adapter is None else _adapter(self.model_runner, adapter)
@@ -56,7 +56,7 @@ class WorkerChecksums:
             return {name: str(checksum(tensor.to(dtype))) for name, tensor in tensors if tensor.is_floating_point()}
         except Exception as error:  # This reads vLLM's internals. With no checksums, the trainer proves a sync without.
             print(f"rlcli cannot read this worker's weights: {error!r}", flush=True)
-            return {}
+            return None
 
 
 def _base(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
