@@ -1,7 +1,4 @@
-import os
-
 from tests.support.runs import ROOT, read_jsonl, run_command
-from tests.support.vllm import USE_VLLM, as_flags, needs_vllm
 
 QUICKSTART = ROOT / "configs/examples/quickstart.yaml"
 
@@ -37,14 +34,3 @@ def test_the_starter_validates_and_trains_as_it_is_and_is_never_overwritten(tmp_
 
     (folder / "rewards.py").write_text("mine")
     assert (run_command("init", folder).returncode, (folder / "rewards.py").read_text()) == (2, "mine")
-
-
-@needs_vllm
-def test_the_quickstart_still_learns_from_rollouts_that_vllm_makes_a_step_ahead(tmp_path):
-    keys = USE_VLLM | {"rollout.async_steps": 1, "trl.num_generations_eval": 2, "output_dir": tmp_path}
-    one_core_each = os.environ | {"OMP_NUM_THREADS": "1"}  # Server and trainer work at the same time.
-    result = run_command("train", QUICKSTART, *as_flags(keys), timeout=1800, env=one_core_each)
-    assert result.returncode == 0, result.stderr
-    before, after = read_jsonl(tmp_path / "eval.jsonl")
-    assert after["rewards/correctness/mean"] >= before["rewards/correctness/mean"] + 0.25
-    assert [row["policy_lag"] for row in read_jsonl(tmp_path / "metrics.jsonl")] == [0] + [1] * 19

@@ -130,6 +130,15 @@ def test_after_resuming_the_server_is_in_sync_and_the_reference_is_the_original(
     assert_in_sync(project.read("metrics"))
 
 
+def test_a_model_learns_from_rollouts_that_are_made_a_step_ahead(ready, project):
+    keys = {"trl.reward_funcs": ["rewards.low_ids"], "trl.num_generations": 16, "trl.beta": 0, "val_set_size": 2}
+    keys |= {"trl.num_generations_eval": 16, "max_steps": 20, "rollout.async_steps": 1}
+    project.train(LARGE_UPDATES | LORA | keys)
+    before, after = (row["rewards/low_ids/mean"] for row in project.read("eval"))
+    assert after >= before + 0.25
+    assert [row["policy_lag"] for row in project.read("metrics")] == [0] + [1] * 19
+
+
 @pytest.mark.parametrize("inflight", [False, True], ids=["drained", "in flight"])
 @pytest.mark.parametrize("kind", ["lora", "full"])
 def test_with_lag_every_prompt_is_trained_once_although_the_run_is_killed(ready, project, kind, inflight):
