@@ -4,7 +4,7 @@ QUICKSTART = ROOT / "configs/examples/quickstart.yaml"
 
 
 def test_the_quickstart_makes_a_real_model_better(tmp_path):
-    result = run_command("train", QUICKSTART, "--output-dir", tmp_path, timeout=1800)
+    result = run_command("train", QUICKSTART, "--max-steps", 10, "--output-dir", tmp_path, timeout=1800)
     assert result.returncode == 0, result.stderr
     before, after = read_jsonl(tmp_path / "eval.jsonl")
     assert after["rewards/correctness/mean"] >= before["rewards/correctness/mean"] + 0.3

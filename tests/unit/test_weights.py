@@ -35,7 +35,7 @@ def test_without_the_adapter_the_weights_are_those_in_the_models_files(name, tin
 def test_merged_weights_compute_what_the_adapter_does(name, keys, is_plain, tiny_model, tmp_path):
     policy = make_policy(make_config(tiny_model(name), **LORA | keys))
     perturb(policy)
-    assert has_plain_adapter(policy, max_rank=8) == is_plain
+    assert has_plain_adapter(policy.model, max_rank=8) == is_plain
     save_shards(checkpoint_weights(policy, torch.float32), tmp_path)
     policy.causal_lm.config.save_pretrained(tmp_path)
 
