@@ -27,7 +27,8 @@ def server(tmp_path_factory, tiny_model):
     port, log, orders = network.free_port(), home.folder / "serve.log", home.folder / "orders"
     orders.write_text("")
     keys = {"vllm.port": port, "vllm.data_parallel_size": 2, "vllm.extra_args": "[--middleware, saboteur.Saboteur]"}
-    variables = os.environ | {"SABOTAGE": str(orders), "PYTHONPATH": str(IN_VLLM), "VLLM_CPU_KVCACHE_SPACE": "1"}
+    variables = os.environ | {"SABOTAGE": str(orders), "VLLM_CPU_KVCACHE_SPACE": "1"}
+    variables["PYTHONPATH"] += f"{os.pathsep}{IN_VLLM}"
     with running(log, "vllm-serve", home.config_path, *as_flags(SMALL_STEPS | LORA | keys), env=variables) as process:
         wait_for_text(process, log, "vLLM is ready")
         yield SimpleNamespace(sabotage=orders.write_text, log=log, url=f"http://127.0.0.1:{port}")
