@@ -43,7 +43,7 @@ def read(project, load):
         ("rows [v2].JSONL", JSONL.strip()),
         ("rows.jsonl", "\ufeff" + JSONL.replace("}\n", "}\r\n\r\n")),
         ("rows.jsonl", JSONL.encode("utf-16")),
-        ("rows.jsonl.gz", gzip.compress(JSONL.encode())),
+        ("rows.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),  # Workers must collect the same id.
         ("rows.json", json.dumps(ROWS, indent=2)),
         ("rows.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("rows.csv", CSV),
