@@ -23,7 +23,7 @@ def settings_for(model, folder, prompts, group, length, steps):
 
 
 def megabytes_along(settings, marks):
-    from rlcli.builder import open_trainer
+    from rlcli.commands.build import open_trainer
     from rlcli.config.loading import parse_config
 
     measured = []

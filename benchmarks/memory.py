@@ -14,8 +14,8 @@ from rlcli.config.loading import parse_config
 from rlcli.models.hardware import select_hardware
 from rlcli.models.loading import load_policy
 from rlcli.models.rows import Segment, build_row
-from rlcli.network import free_port
 from rlcli.parallel.world import join_world
+from rlcli.system.network import free_port
 
 
 def own_megabytes():

@@ -46,7 +46,7 @@ def peak_bytes():
 
 
 def run_rlcli(settings):
-    from rlcli.builder import open_trainer
+    from rlcli.commands.build import open_trainer
     from rlcli.config.loading import parse_config
 
     config = parse_config(settings)
@@ -78,7 +78,7 @@ def make_trl_trainer(settings, micro_batch, after_step=lambda trainer: None):
     from trl import GRPOTrainer
 
     from rlcli.config.loading import parse_config
-    from rlcli.config.user_code import import_callable
+    from rlcli.workers.importing import import_callable
 
     config = parse_config(settings)
 

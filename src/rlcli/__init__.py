@@ -11,7 +11,7 @@ from typing import Any
 
 from rlcli.config.loading import load_config, parse_config
 from rlcli.config.schema import Config
-from rlcli.errors import RunError, UserError
+from rlcli.system.errors import RunError, UserError
 
 __all__ = ["Config", "RunError", "UserError", "load_config", "train"]
 
@@ -44,7 +44,7 @@ def train(
 
         launch(config, num_processes, Nodes(num_nodes, node_rank, main_process_ip, main_process_port))
     else:
-        from rlcli.builder import run_process  # Imports torch, which `import rlcli` must not.
+        from rlcli.commands.build import run_process  # Imports torch, which `import rlcli` must not.
 
         run_process(config)
     return Path(config.output_dir).expanduser()

@@ -10,19 +10,19 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlcli import interrupts
-from rlcli.config.plan import Plan
+from rlcli.config.schedule import Schedule
 from rlcli.config.schema import Config
-from rlcli.errors import RunError, UserError
 from rlcli.reporting.reporter import Reporter
-from rlcli.reporting.run_folder import RunFolder
 from rlcli.rollout.evaluation import Evaluator
 from rlcli.rollout.loader import RolloutLoader
 from rlcli.sampling.protocol import Sampler
-from rlcli.training import hub
+from rlcli.storage import hub
+from rlcli.storage.checkpoints import Checkpoint
+from rlcli.storage.export import Exporter
+from rlcli.storage.run_folder import RunFolder
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, UserError
 from rlcli.training.checkpointer import Checkpointer
-from rlcli.training.checkpoints import Checkpoint
-from rlcli.training.export import Exporter
 from rlcli.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Trainer:
     config: Config
-    plan: Plan
+    plan: Schedule
     sampler: Sampler
     loader: RolloutLoader
     learner: Learner

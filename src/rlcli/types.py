@@ -9,6 +9,33 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture as a dataset holds it: the bytes of a file, or that file's path."""
+
+    data: bytes | None = field(default=None, repr=False)
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of a dataset."""
+
+    prompt: str | list[Message]  # Before any chat template.
+    columns: dict[str, Any] = field(default_factory=dict)
+    origin: str = ""  # Its file and line, for messages.
+    dataset: str = ""  # The path of its entry in the config.
+    images: tuple[Image, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """What the model reads."""
+
+    ids: list[int]
+    images: tuple[Image, ...] = ()
+
+
+@dataclass(frozen=True)
 class Prompt:
     ids: list[int]
     content: str | list[Message]  # As the dataset has it, before any chat template.

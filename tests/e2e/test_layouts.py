@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 
-from rlcli import network
+from rlcli.system import network
 from tests.support.batches import LORA
 from tests.support.layout_worker import run_case
 from tests.support.plain import relative_error

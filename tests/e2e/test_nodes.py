@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 import rlcli
-from rlcli import network
+from rlcli.system import network
 from tests.support.plain import relative_error
 from tests.support.processes import running
 from tests.support.runs import SGD, read_jsonl, saved_weights

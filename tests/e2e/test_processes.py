@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 
-from rlcli import network
+from rlcli.system import network
 from tests.support.batches import LORA
 from tests.support.plain import load_plain, plain_logprobs, relative_error
 from tests.support.processes import assert_all_end, descendants, running, wait_for_text

@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
-from rlcli.builder import open_trainer
 from rlcli.cli import app
+from rlcli.commands.build import open_trainer
 from rlcli.reporting import report
 from tests.support.runs import Project, read_jsonl, write_jsonl
 

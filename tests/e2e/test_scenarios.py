@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from rlcli import network
 from rlcli.sampling.vllm import registry
+from rlcli.system import network
 from tests.support.plain import load_plain
 from tests.support.processes import running, wait_for
 from tests.support.runs import ROOT, read_jsonl, run_command

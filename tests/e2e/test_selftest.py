@@ -6,13 +6,13 @@ import sys
 import pytest
 import torch
 
+from rlcli.commands.selftest import checks, memory, numerics, runs
+from rlcli.commands.selftest.checks import CHECKS, Check, run_check
+from rlcli.commands.selftest.machine import Machine
+from rlcli.commands.selftest.project import CheckFailed, Project
 from rlcli.models import kernels
 from rlcli.models.policy import Policy
 from rlcli.planning.gpus import parse_gpus
-from rlcli.selftest import checks, memory, numerics, runs
-from rlcli.selftest.checks import CHECKS, Check, run_check
-from rlcli.selftest.machine import Machine
-from rlcli.selftest.project import CheckFailed, Project
 from rlcli.training.optimizer import Optimizer
 from tests.support.runs import run_command
 from tests.support.vllm import EXECUTABLE, IS_INSTALLED
@@ -46,7 +46,10 @@ def test_a_failure_gives_status_1_and_the_end_of_the_log(tmp_path):
 
 @pytest.mark.parametrize(
     ("function", "seconds", "detail"),
-    [("rlcli.selftest.runs:check_training", 0, "had not finished after 0 s"), ("os:listdir", 600, "TypeError")],
+    [
+        ("rlcli.commands.selftest.runs:check_training", 0, "had not finished after 0 s"),
+        ("os:listdir", 600, "TypeError"),
+    ],
 )
 def test_a_check_that_hangs_or_crashes_is_a_failure(monkeypatch, function, seconds, detail):
     monkeypatch.setitem(CHECKS, "odd", Check(function))

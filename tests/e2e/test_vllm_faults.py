@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 import rlcli
-from rlcli import network
 from rlcli.sampling.vllm import client
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.system import network
 from tests.support.processes import assert_all_end, descendants, is_alive, running, wait_for
 from tests.support.runs import ROOT
 from tests.support.vllm import as_flags
@@ -118,7 +118,7 @@ def test_a_missing_vllm_is_named_with_the_ways_on(project, monkeypatch):
 def test_a_request_that_a_dying_server_leaves_hanging_is_given_up_at_once(monkeypatch):
     monkeypatch.setattr(client, "HEALTH_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
-        ours = client.VllmClient(Listing(*listener.getsockname()), timeout=600)
+        ours = client.VllmClient(ServerRecord(*listener.getsockname()), timeout=600)
         request = threads.submit(ours.post, "/v1/load_lora_adapter")
         with listener.accept()[0]:
             listener.close()

@@ -10,7 +10,7 @@ import pytest
 from rlcli.planning.gpus import parse_gpus
 from rlcli.planning.planner import plan_devices
 from rlcli.sampling.vllm.command import ServeCommand
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 from tests.support.batches import LORA, make_config
 from tests.support.models import workload
 from tests.support.runs import ROOT
@@ -26,7 +26,7 @@ sys.path.append(sys.argv[1])  # For the packages that rlcli needs and vLLM does 
 from vllm.distributed.weight_transfer import nccl_engine
 from rlcli.sampling.vllm.client import RequestRefused
 from rlcli.sampling.vllm.nccl import NcclTransfer
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 
 events, broadcast, gathers, errors = [], [], [], []
 client = mock.Mock(get=lambda route: {"world_size": 2}, timeout=60, url="there")
@@ -42,7 +42,7 @@ def weights(value):
         gathers.append(value)
 
 def new_transfer():
-    return NcclTransfer(client, Listing("0.0.0.0", server.getsockname()[1]), size=12)
+    return NcclTransfer(client, ServerRecord("0.0.0.0", server.getsockname()[1]), size=12)
 
 transfer = new_transfer()
 for value in (1, 2):
@@ -116,6 +116,6 @@ def test_vllm_accepts_the_command_lines_for_gpus():
     config, commands = make_config(trl={"vllm_enable_sleep_mode": True}, **LORA), []
     for gpus in map(parse_gpus, ["1xH100", "2xH100"]):
         plan = plan_devices(workload("Qwen3-4B", config, gpus), gpus).server
-        commands.append(ServeCommand("vllm", config, Listing("127.0.0.1", 1, "m"), plan, max_model_len=None))
+        commands.append(ServeCommand("vllm", config, ServerRecord("127.0.0.1", 1, "m"), plan, max_model_len=None))
     parsed = in_vllms_environment(PARSE, json.dumps([command.arguments[1:] for command in commands]))
     assert parsed == [[True, None], [False, "nccl"]]

@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 import rlcli
-from rlcli import network
-from rlcli.builder import open_trainer
+from rlcli.commands.build import open_trainer
+from rlcli.system import network
 from tests.support.batches import LORA
 from tests.support.processes import running, wait_for, wait_for_text
 from tests.support.runs import Project

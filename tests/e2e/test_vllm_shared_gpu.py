@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from rlcli.selftest import memory
-from rlcli.selftest.project import Project as SelftestProject
+from rlcli.commands.selftest import memory
+from rlcli.commands.selftest.project import Project as SelftestProject
 from tests.support.batches import LORA
 from tests.support.runs import ROOT, Project
 from tests.support.vllm import EXECUTABLE, IN_VLLM, MODEL_SHAPE, USE_VLLM, needs_vllm

@@ -14,12 +14,12 @@ import torch
 from typer.testing import CliRunner
 
 import rlcli
-from rlcli import network
-from rlcli.builder import open_trainer
 from rlcli.cli import app
+from rlcli.commands.build import open_trainer
 from rlcli.sampling.protocol import Request
 from rlcli.sampling.vllm import registry, transfer
 from rlcli.sampling.vllm.client import Completion, VllmClient
+from rlcli.system import network
 from tests.support.batches import LORA, perturb
 from tests.support.plain import load_plain, plain_logprobs
 from tests.support.processes import assert_all_end, descendants, running, wait_for, wait_for_text

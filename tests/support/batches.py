@@ -5,10 +5,10 @@ import random
 import torch
 
 from rlcli.config.loading import parse_config
-from rlcli.config.plan import make_plan
+from rlcli.config.schedule import make_schedule
 from rlcli.models.hardware import Hardware
 from rlcli.models.loading import load_policy
-from rlcli.parallel.sharding import fill, whole
+from rlcli.parallel.sharding import fill, full_tensor
 from rlcli.parallel.world import World
 from rlcli.rollout.credit import assign_credit
 from rlcli.training.learner import Learner
@@ -34,7 +34,7 @@ def make_policy(config, hardware=CPU, world=None):
 
 def make_learner(config, hardware=CPU, world=None):
     policy = make_policy(config, hardware, world)
-    optimizer = Optimizer(policy, config, make_plan(config, rows=100))
+    optimizer = Optimizer(policy, config, make_schedule(config, rows=100))
     return Learner(policy, optimizer, config, config.pack_length or 512)
 
 
@@ -60,7 +60,7 @@ def make_batch(rewards, config=None, seed=0):
 
 
 def trained_weights(model):
-    return flat(whole(parameter) for parameter in model.parameters() if parameter.requires_grad)
+    return flat(full_tensor(parameter) for parameter in model.parameters() if parameter.requires_grad)
 
 
 def weight_change(learner, batch):
@@ -75,4 +75,4 @@ def perturb(model, size=0.05, seed=1):
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            fill(parameter, whole(parameter).cpu() + size * torch.randn(parameter.shape, generator=generator))
+            fill(parameter, full_tensor(parameter).cpu() + size * torch.randn(parameter.shape, generator=generator))

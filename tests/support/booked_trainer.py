@@ -4,7 +4,7 @@ import os
 
 import ledger  # From tests/support/in_vllm, which must be on the path.
 
-from rlcli import builder
+from rlcli.commands import build as builder
 from rlcli.models.hardware import Hardware
 from rlcli.planning.gpus import parse_gpus
 from rlcli.training.learner import Learner
@@ -22,7 +22,7 @@ def install(patch):
 
         return booked
 
-    for module in ("rlcli.preflight.devices", "rlcli.planning.gpus"):
+    for module in ("rlcli.commands.devices", "rlcli.planning.gpus"):
         patch.setattr(f"{module}.visible_gpus", lambda: gpus)
     patch.setattr(Hardware, "memory_bytes", 1)  # So that it rehearses, as on a GPU.
     patch.setattr(builder, "load_policy", booking("load", RESIDENT, builder.load_policy))

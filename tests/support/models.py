@@ -4,9 +4,9 @@ import json
 
 from transformers import AutoConfig
 
+from rlcli.commands.devices import describe_run
 from rlcli.config.layout import make_layout
 from rlcli.planning.model_size import measure_model
-from rlcli.preflight.devices import describe_run
 
 _sizes = {}
 

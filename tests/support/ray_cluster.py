@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rlcli.watchdog import WatchedProcess
+from rlcli.system.watchdog import WatchedProcess
 from tests.support.processes import wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))

@@ -1,9 +1,9 @@
 """Score fixed completions with rewards written as source text."""
 
-from rlcli.config.plan import make_plan
-from rlcli.config.problems import Problems
+from rlcli.config.schedule import make_schedule
 from rlcli.rewards.scoring import open_scorer
 from rlcli.rewards.trial import check_rewards
+from rlcli.system.errors import Problems
 from rlcli.types import Group, Prompt, Rollout
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -22,10 +22,10 @@ def score(project, rewards, keys=None, content="Hi", source=None):
         )
         for n in (1, 2)
     ]
-    problems = Problems(config)
+    problems = Problems(config._origin.locate)
     loaded = check_rewards(config, [], 0, problems)
     problems.raise_any()
-    with open_scorer(config, loaded, make_plan(config, rows=8)) as scorer:
+    with open_scorer(config, loaded, make_schedule(config, rows=8)) as scorer:
         logged = scorer.score(groups, steps_done=1)
     return [rollout for group in groups for rollout in group.rollouts], logged
 

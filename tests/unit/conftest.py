@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from rlcli.config.resolve import tokenizer_spec
 from rlcli.data.prompts import load_prompts
 from rlcli.data.tokenizer import load_tokenizer
 
@@ -20,7 +21,7 @@ def load(project):
 
     def load(*sources, context=256, **keys):
         config = project.config({"datasets": list(sources) or [{"path": "data.jsonl"}], **keys})
-        sets = load_prompts(config, load_tokenizer(config), context, Path(tempfile.mkdtemp()))
+        sets = load_prompts(config, load_tokenizer(tokenizer_spec(config)), context, Path(tempfile.mkdtemp()))
         training, evaluation = ([prompts[i] for i in range(len(prompts))] if prompts else None for prompts in sets)
         return (training, evaluation) if evaluation else training
 

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from typer.testing import CliRunner
 
 import rlcli
-from rlcli.builder import open_trainer
 from rlcli.cli import app
+from rlcli.commands.build import open_trainer
 from rlcli.models import weights
+from rlcli.models.gathered import GatheredPolicy
 from rlcli.models.rows import Segment, build_row
-from rlcli.models.whole_policy import WholePolicy
-from rlcli.training import hub
+from rlcli.storage import hub
 from tests.support.batches import CPU, LORA, make_batch, make_config, make_learner, make_policy, trained_weights
 from tests.support.plain import flat, gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.runs import read_jsonl, saved_weights
@@ -27,7 +27,7 @@ def train(project, keys):
     """Returns the trained policy's log-probs."""
     with open_trainer(project.config(keys)) as trainer:
         trainer.run()
-    return torch.tensor(WholePolicy(trainer.learner.policy).logprobs(PROMPT, COMPLETION))
+    return torch.tensor(GatheredPolicy(trainer.learner.policy).logprobs(PROMPT, COMPLETION))
 
 
 def assert_computes(model, expected, atol=1e-4):

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from rlcli.data.encoding import CompletionDecoder
-from rlcli.errors import UserError
+from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import probe
 from rlcli.models.head import Head
 from rlcli.models.rows import Segment, build_row
-from rlcli.sampling.builtin import BuiltinSampler
+from rlcli.sampling.builtin.batch import BuiltinSampler
 from rlcli.sampling.protocol import Request
+from rlcli.system.errors import UserError
 from rlcli.training.packing import pack_groups
 from rlcli.types import Batch, Group, Prompt
 from tests.support.batches import CPU, make_batch, make_config, make_learner, make_policy, weight_change

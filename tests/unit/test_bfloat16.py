@@ -4,12 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlcli.data.encoding import CompletionDecoder
+from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import onednn
 from rlcli.models.attention import LayerOptions
 from rlcli.models.hardware import Hardware
-from rlcli.sampling.builtin import BuiltinSampler
-from rlcli.sampling.decoders import SharedPromptDecoder, _LayerCache
+from rlcli.sampling.builtin.batch import BuiltinSampler
+from rlcli.sampling.builtin.runners import SharedPromptRunner, _LayerCache
 from rlcli.sampling.protocol import Request
 from tests.support.batches import LORA, make_batch, make_config, make_learner, make_policy, perturb, weight_change
 from tests.support.plain import relative_error
@@ -41,7 +41,7 @@ def test_a_run_in_bfloat16_keeps_float32_weights_and_resumes_to_the_same_bits(pr
 
 def test_the_built_in_sampler_does_not_round_attention_scores(tiny_model):
     """With a large bias on all keys, as Qwen2 has, bfloat16 scores would lose the differences between the keys."""
-    decoder = SharedPromptDecoder(make_policy(make_config(tiny_model()), BFLOAT16), [Request([1] * 9, 1, 0)], 1)
+    decoder = SharedPromptRunner(make_policy(make_config(tiny_model()), BFLOAT16), [Request([1] * 9, 1, 0)], 1)
     torch.manual_seed(0)
     query, keys, values = (torch.randn(1, 2, length, 16).bfloat16() for length in (1, 10, 10))
     query[..., 0], keys[..., 0] = 40, 300

@@ -2,12 +2,12 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from rlcli.data.encoding import CompletionDecoder
-from rlcli.errors import RunError
-from rlcli.sampling import builtin
-from rlcli.sampling.builtin import BuiltinSampler
-from rlcli.sampling.drawing import TokenDrawer
+from rlcli.data.renderer import CompletionDecoder
+from rlcli.sampling.builtin import batch as builtin
+from rlcli.sampling.builtin.batch import BuiltinSampler
+from rlcli.sampling.builtin.drawing import TokenDrawer
 from rlcli.sampling.protocol import Request
+from rlcli.system.errors import RunError
 from tests.support.batches import CPU, make_config, make_policy
 from tests.support.plain import load_plain
 from tests.support.tiny import make_tokenizer

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlcli
-from rlcli.builder import open_trainer
+from rlcli.commands.build import open_trainer
 from rlcli.training.learner import Learner
 from tests.support.batches import LORA
 from tests.support.runs import ROOT, read_jsonl, saved_weights, without_timings, write_jsonl
@@ -184,7 +184,7 @@ def test_another_runs_checkpoint_starts_a_new_folder_and_is_left_alone(project):
     assert project.files() == before
 
 
-def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint_whole(project):
+def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint_full_tensor(project):
     keys = {"max_steps": 4, "save_steps": 1, "save_total_limit": 1}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with open_trainer(project.config(keys)) as trainer:

@@ -13,9 +13,9 @@ from rlcli.config.loading import parse_config
 from rlcli.config.notes import config_notes
 from rlcli.config.origin import key_path
 from rlcli.config.overrides import parse_flags, with_override
-from rlcli.config.plan import make_plan
-from rlcli.config.secrets import HIDDEN, hide_in_data
+from rlcli.config.schedule import make_schedule
 from rlcli.config.yaml_file import Dumper, parse_yaml
+from rlcli.system.secrets import HIDDEN, hide_in_data
 from tests.support.batches import make_config
 
 BASE = """\
@@ -142,20 +142,20 @@ def test_keys_without_effect_are_named(load):
 )
 def test_batch_arithmetic(keys, prompts, steps):
     keys = {"prompts_per_step": None} | keys | {"trl": {"num_generations": 4} | keys.get("trl", {})}
-    plan = make_plan(make_config(**keys), rows=100)
+    plan = make_schedule(make_config(**keys), rows=100)
     assert (plan.prompts_per_step, plan.steps) == (prompts, steps)
 
 
 def test_zero_steps_is_never_a_success():
     with pytest.raises(UserError, match="has 3 rows, but one step takes 4"):
-        make_plan(make_config(prompts_per_step=4), rows=3)
+        make_schedule(make_config(prompts_per_step=4), rows=3)
 
 
 def test_shares_of_the_run_become_steps():
-    plan = make_plan(make_config(lr_scheduler="cosine", warmup_ratio=0.07, eval_steps=0.4), rows=100)
+    plan = make_schedule(make_config(lr_scheduler="cosine", warmup_ratio=0.07, eval_steps=0.4), rows=100)
     assert plan.warmup_steps == 7
     assert [step for step in range(1, 101) if plan.evaluates_after(step)] == [40, 80, 100]
-    plan = make_plan(make_config(lr_scheduler="cosine", evals_per_epoch=2, num_epochs=2), rows=100)
+    plan = make_schedule(make_config(lr_scheduler="cosine", evals_per_epoch=2, num_epochs=2), rows=100)
     assert (plan.warmup_steps, plan.eval_interval) == (6, 50)
 
 

@@ -2,7 +2,8 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from rlcli import UserError
-from rlcli.data.encoding import CompletionDecoder, PromptEncoder
+from rlcli.config.resolve import tokenizer_spec
+from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.data.tokenizer import load_tokenizer
 from tests.support.runs import read_jsonl, write_jsonl
 from tests.support.tiny import BOS, EOS, TEMPLATE, make_tokenizer
@@ -15,18 +16,18 @@ CSV = 'question,answer\n"Ann, or Zoë?",007\n"Second\nline",NA\n'
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("{{ bos_token }}", "")], ids=["writes", "omits"])
 @pytest.mark.parametrize("content", [CHAT, "Hi", "<s>[user]Hi</s>[assistant]"], ids=["chat", "plain", "templated"])
 def test_a_prompt_has_exactly_one_bos(template, content):
-    encoder = PromptEncoder(make_tokenizer(template=template), {})
-    [ids] = encoder.encode([encoder.render(content)])
+    encoder = Renderer(make_tokenizer(template=template), {})
+    [ids] = encoder.encode([encoder.text(content)])
     assert (ids[0], ids.count(BOS)) == (BOS, 1)
 
 
 def test_a_tokenizer_that_adds_no_bos_gets_none():
-    assert BOS not in PromptEncoder(make_tokenizer(adds_bos=False), {}).encode(["Hi"])[0]
+    assert BOS not in Renderer(make_tokenizer(adds_bos=False), {}).encode(["Hi"])[0]
 
 
 def test_a_final_assistant_message_is_continued():
     prompt = [*CHAT, {"role": "assistant", "content": "Well"}]
-    assert PromptEncoder(make_tokenizer(), {}).render(prompt) == "<s>[user]Hi</s>[assistant]Well"
+    assert Renderer(make_tokenizer(), {}).render(prompt) == "<s>[user]Hi</s>[assistant]Well"
 
 
 def test_rewards_get_the_text_up_to_and_including_the_stop_string():
@@ -176,7 +177,11 @@ def test_held_out_rows_are_not_trained_on(load, size):
 def test_chat_templates(project, keys, expected):
     project.write("own.jinja", "{{ word }} {{ messages[0].content }}")
     config = project.config(keys)
-    assert PromptEncoder(load_tokenizer(config), config.trl.chat_template_kwargs).render(CHAT).startswith(expected)
+    assert (
+        Renderer(load_tokenizer(tokenizer_spec(config)), config.trl.chat_template_kwargs)
+        .render(CHAT)
+        .startswith(expected)
+    )
 
 
 def test_an_unknown_template_gets_a_suggestion(project):

@@ -6,12 +6,12 @@ from threading import Timer
 
 import pytest
 
-from rlcli import network
+from rlcli.commands import processes
+from rlcli.commands.processes import with_default_processes
 from rlcli.planning.gpus import parse_gpus
-from rlcli.preflight import processes
-from rlcli.preflight.processes import with_default_processes
 from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.addresses import new_server
+from rlcli.system import network
 from tests.support.batches import LORA, make_config
 from tests.support.models import folder_of
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from rlcli.commands.selftest.checks import CHECKS, run_check
+from rlcli.commands.selftest.machine import Machine
 from rlcli.planning.gpus import visible_gpus
 from rlcli.sampling.vllm.installation import which_vllm
-from rlcli.selftest.checks import CHECKS, run_check
-from rlcli.selftest.machine import Machine
 
 pytestmark = [
     pytest.mark.gpu,

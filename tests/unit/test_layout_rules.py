@@ -4,7 +4,7 @@ import pytest
 
 from rlcli import UserError
 from rlcli.config.layout import Layout, make_layout
-from rlcli.config.plan import make_plan
+from rlcli.config.schedule import make_schedule
 from tests.support.batches import make_config
 from tests.support.runs import write_jsonl
 
@@ -52,7 +52,7 @@ def test_a_model_that_cannot_be_split_is_refused_before_its_weights_load(project
 )
 def test_the_default_step_follows_axolotls_arithmetic(micro, group, processes, context, prompts):
     config = make_config(trl={"num_generations": group}, prompts_per_step=None, micro_batch_size=micro)
-    assert make_plan(config, 100, Layout(processes, 1, context).rows_at_once).prompts_per_step == prompts
+    assert make_schedule(config, 100, Layout(processes, 1, context).data_parallel_size).prompts_per_step == prompts
 
 
 def test_identical_prompts_stay_separate_groups(project):

@@ -7,11 +7,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlcli.errors import RunError, UserError
 from rlcli.models import kernels
 from rlcli.models.hardware import Hardware
 from rlcli.models.rows import Segment, build_row
 from rlcli.rollout.credit import assign_credit
+from rlcli.system.errors import RunError, UserError
 from rlcli.training.optimizer import MAX_SKIPS_IN_A_ROW
 from tests.support.batches import (
     CPU,

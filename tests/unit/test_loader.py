@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rlcli
-from rlcli.builder import open_trainer
-from rlcli.sampling.builtin import BuiltinSampler
+from rlcli.commands.build import open_trainer
+from rlcli.sampling.builtin.batch import BuiltinSampler
 from tests.support.batches import trained_weights
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.runs import read_jsonl, saved_weights, without_timings

@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlcli
-from rlcli.builder import open_trainer
+from rlcli.commands.build import open_trainer
 from rlcli.models.rows import Segment, build_row
 from tests.support.batches import CPU, LORA, trained_weights
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error

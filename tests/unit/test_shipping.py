@@ -4,9 +4,11 @@ import pytest
 
 from rlcli import UserError
 from rlcli.config.notes import config_notes
-from rlcli.config.user_code import SHIPPED_CODE_VARIABLE, import_callable, mirrored
+from rlcli.config.resolve import search_path
+from rlcli.config.specs import FunctionSpec
 from rlcli.launch.cluster import shipping
 from rlcli.launch.cluster.run import _fitted_to_cluster
+from rlcli.workers.importing import SHIPPED_CODE_VARIABLE, import_callable, shipped_copy
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def test_code_goes_with_its_neighbours_but_without_secrets_runs_or_large_files(p
     (project.folder / "lib/back").symlink_to(project.folder)
     monkeypatch.setattr(shipping, "MAX_FILE_BYTES", 5000)
     with caplog.at_level("INFO"):
-        copy = mirrored(project.folder, pack())
+        copy = shipped_copy(project.folder, pack())
     files = sorted(str(file.relative_to(copy)) for file in copy.rglob("*") if file.is_file())
     assert files == ["config.yaml", "data.jsonl", "lib/words.txt", "rewards.py"]
     assert "large.txt" in caplog.text
@@ -44,7 +46,7 @@ def test_the_shipped_copy_wins_over_a_nodes_own(project, pack, monkeypatch, path
     project.write("judge.py", "def score(): return 'new'")
     monkeypatch.setenv(SHIPPED_CODE_VARIABLE, str(pack({"trl.reward_funcs": [path]})))
     project.write("judge.py", "def score(): return 'stale'")
-    assert import_callable(path, "key", project.config())() == "new"
+    assert import_callable(FunctionSpec(path, "key", search_path(project.config())))() == "new"
 
 
 def test_rays_keys_get_a_note_where_they_do_nothing(project):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from peft.tuners import lora
 
-from rlcli.data.encoding import CompletionDecoder
+from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import frozen, onednn
-from rlcli.sampling.builtin import BuiltinSampler
+from rlcli.sampling.builtin.batch import BuiltinSampler
 from rlcli.sampling.protocol import Request
 from tests.support.batches import LORA, make_batch, make_config, make_learner, make_policy, perturb, weight_change
 from tests.support.plain import flat, plain_logprobs, relative_error

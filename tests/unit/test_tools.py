@@ -2,7 +2,8 @@
 
 import pytest
 
-from rlcli.builder import open_trainer
+from rlcli.commands.build import open_trainer
+from rlcli.config.resolve import tokenizer_spec
 from rlcli.data.tokenizer import load_tokenizer
 from rlcli.types import Rollout
 from tests.support.batches import trained_weights
@@ -63,7 +64,7 @@ def test_an_episodes_gradient_is_a_plain_forward_passes_with_tool_tokens_masked(
 @pytest.mark.parametrize("template", ["qwen_25", "qwen3"])
 def test_a_model_with_a_tool_format_of_its_own_gets_the_tokens_of_its_template(project, keys, template):
     keys |= {"chat_template": template, "special_tokens.eos_token": "<|im_end|>", "trl.num_generations": 2}
-    tokenizer = load_tokenizer(project.config(keys))
+    tokenizer = load_tokenizer(tokenizer_spec(project.config(keys)))
     with open_trainer(project.config(keys)) as trainer:
         turns = iter([f"{ADD}\n{ADD}", call("add", "{oops"), "It is 5.", "Sorry."])
         trainer.sampler.sample = lambda requests: [

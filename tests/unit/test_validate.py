@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import rlcli
-from rlcli.builder import open_trainer
 from rlcli.cli import app
+from rlcli.commands.build import open_trainer
 from rlcli.models.hardware import Hardware
 from rlcli.models.policy import Policy
 from rlcli.rewards import trial

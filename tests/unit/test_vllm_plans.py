@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlcli import RunError, UserError, network
-from rlcli.config.secrets import HIDDEN, hide_in_data
+from rlcli import RunError, UserError
+from rlcli.commands.serve import plan_server
 from rlcli.planning.gpus import parse_gpus, visible_gpus
 from rlcli.planning.plan import DoesNotFit
 from rlcli.planning.planner import plan_devices
@@ -13,9 +13,10 @@ from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.addresses import find_server, new_server
 from rlcli.sampling.vllm.client import ServerDown
 from rlcli.sampling.vllm.command import ServeCommand
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.server import MAX_RESTARTS, OwnServer
-from rlcli.serving import plan_server
+from rlcli.system import network
+from rlcli.system.secrets import HIDDEN, hide_in_data
 from tests.support.batches import LORA, make_config
 from tests.support.models import folder_of, size_of, workload
 
@@ -24,7 +25,7 @@ BOTH_SHARED = "trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared)"
 
 def command_for(config, gpus=(), executable="vllm", log=None, processes=1):
     plan = plan_devices(workload("Qwen2.5-1.5B", config, gpus, processes), gpus).server
-    return ServeCommand(executable, config, Listing("127.0.0.1", 1234, "name", log=log), plan, 800)
+    return ServeCommand(executable, config, ServerRecord("127.0.0.1", 1234, "name", log=log), plan, 800)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ def test_only_a_shared_server_on_loopback_goes_without_a_token():
 
 
 def test_a_listed_server_is_found_by_its_model_for_as_long_as_it_is_listed():
-    listing = Listing("127.0.0.1", network.free_port(), "some/model", token="secret")
+    listing = ServerRecord("127.0.0.1", network.free_port(), "some/model", token="secret")
     with registry.listed(listing):
         assert find_server(make_config("some/model")) == listing
         assert find_server(make_config("other/model")) is None
@@ -127,7 +128,7 @@ def test_a_listed_server_is_found_by_its_model_for_as_long_as_it_is_listed():
 
 def test_another_runs_own_server_is_never_used():
     port = network.free_port()
-    with registry.listed(Listing("127.0.0.1", port, "some/model", is_shared=False)):
+    with registry.listed(ServerRecord("127.0.0.1", port, "some/model", is_shared=False)):
         assert find_server(make_config("some/model")) is None
         with pytest.raises(UserError, match="Another run is using"):
             find_server(make_config("some/model", {"vllm_server_port": port}))

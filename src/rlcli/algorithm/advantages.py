@@ -6,7 +6,7 @@ A missing reward is NaN, and is left out of every mean, deviation and sum.
 import torch
 from torch import Tensor
 
-from rlcli.config.sections import RewardScale
+from rlcli.config.specs import RewardScale
 
 STD_FLOOR = 1e-4
 ROUNDING_NOISE = 1e-12  # Relative. Differences this small, as between 0.1 + 0.2 and 0.3, are no signal.

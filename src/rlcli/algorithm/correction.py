@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlcli.algorithm.loss import MAX_EXPONENT
-from rlcli.config.sections import CorrectionMode
+from rlcli.config.specs import CorrectionMode
 
 
 def sampler_correction(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlcli.algorithm.advantages import STD_FLOOR, centred, gdpo_scores, grpo_advantages, sample_std, weighted_total
-from rlcli.config.sections import RewardScale
+from rlcli.config.specs import RewardScale
 
 TIE = 1e-3  # In standard deviations. Wider than what STD_FLOOR makes of a true tie.
 

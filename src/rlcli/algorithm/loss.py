@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlcli.config.sections import LossType
+from rlcli.config.specs import LossType
 
 # The KL gradient is a difference of two terms of size exp(bound). At 10 that is still exact to 0.01 in float32.
 MAX_EXPONENT = 10.0

@@ -9,7 +9,7 @@ import typer
 from rlcli.config.loading import load_config
 from rlcli.config.overrides import parse_flags
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 ACCEPTS_CONFIG_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 

@@ -13,8 +13,8 @@ from rlcli.cli.arguments import ConfigPath, config_from
 from rlcli.cli.exits import clean_exit
 from rlcli.config.loading import load_config
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
 from rlcli.reporting.terminal import say, show_table, showing_notes
+from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def evaluate(
 
 
 def _check_same_split(config: Config) -> None:
-    from rlcli.reporting.run_folder import RESOLVED_CONFIG
+    from rlcli.storage.run_folder import RESOLVED_CONFIG
 
     with suppress(UserError):
         run = load_config(Path(config.output_dir).expanduser() / RESOLVED_CONFIG)
@@ -67,7 +67,7 @@ def _trained_model(config: Config) -> str | None:
 
 
 def _results(config: Config, model: str | None, with_base: bool, pass_score: float, console: Console) -> dict[str, Any]:
-    from rlcli import evaluating
+    from rlcli.commands import evaluate as evaluating
     from rlcli.reporting.display import without_library_bars
     from rlcli.reporting.estimates import difference, summarise
 

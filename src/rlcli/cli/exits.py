@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import typer
 from rich.console import Console
 
-from rlcli import interrupts
-from rlcli.errors import RunError, UserError
 from rlcli.reporting.terminal import say
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, UserError
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import typer
 from rich.console import Console
 
 from rlcli.cli.exits import clean_exit
-from rlcli.errors import UserError
 from rlcli.reporting.terminal import say
+from rlcli.system.errors import UserError
 
 STARTER = Path(__file__).with_name("starter")
 

@@ -6,8 +6,8 @@ from rich.console import Console
 
 from rlcli.cli.arguments import ConfigPath, config_from
 from rlcli.cli.exits import clean_exit
-from rlcli.errors import UserError
 from rlcli.reporting.terminal import say, showing_notes
+from rlcli.system.errors import UserError
 
 
 def merge_lora(
@@ -24,7 +24,7 @@ def merge_lora(
         if not (adapter / "adapter_config.json").exists():
             raise UserError(f"There is no adapter in {adapter}. Train first, or name one with --lora-model-dir.")
 
-        from rlcli.merging import merge_adapter
+        from rlcli.commands.merge import merge_adapter
         from rlcli.reporting.display import without_library_bars
 
         with without_library_bars(console):

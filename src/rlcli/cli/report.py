@@ -5,8 +5,8 @@ import typer
 from rich.console import Console
 
 from rlcli.cli.exits import clean_exit
-from rlcli.errors import UserError
 from rlcli.reporting.terminal import say
+from rlcli.system.errors import UserError
 
 
 def report(
@@ -15,7 +15,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about running, finished or crashed runs."""
     from rlcli.reporting.report import write_report
-    from rlcli.reporting.run_folder import REPORT
+    from rlcli.storage.run_folder import REPORT
 
     with clean_exit():
         try:

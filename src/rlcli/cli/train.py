@@ -26,7 +26,7 @@ def train(
     with clean_exit():
         settings = config_from(config, context, {"auto_resume_from_checkpoints": resume or None, "launcher": launcher})
         if num_processes is None:
-            from rlcli.preflight.processes import with_default_processes
+            from rlcli.commands.processes import with_default_processes
 
             with showing_notes(Console()):
                 settings, num_processes = with_default_processes(settings, nodes=num_nodes)

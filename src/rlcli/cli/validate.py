@@ -15,12 +15,11 @@ from rlcli.cli.exits import clean_exit
 from rlcli.config.layout import fewest_processes, make_layout
 from rlcli.config.loading import read_config
 from rlcli.config.notes import log_notes
-from rlcli.config.problems import Problems
 from rlcli.config.schema import Config
-from rlcli.config.secrets import hide_in_data
-from rlcli.errors import UserError
 from rlcli.reporting.preview import show_preview
 from rlcli.reporting.terminal import receiving_notes, say, showing_notes
+from rlcli.system.errors import Problems, UserError
+from rlcli.system.secrets import hide_in_data
 
 Findings = tuple[list[str], dict[str, Any]]  # The problems, and what else was found out.
 
@@ -61,7 +60,7 @@ def _check(
         return list(error.args), {}
     if (config := reading.config) is None:
         return reading.problems, {}
-    problems = Problems(config, reading.problems)
+    problems = Problems(config._origin.locate, reading.problems)
     if not schema_only:
         facts = _check_in_full(config, processes, gpus, problems)
         return problems.found, facts
@@ -74,10 +73,10 @@ def _check(
 
 
 def _check_in_full(config: Config, processes: int | None, gpus: str | None, problems: Problems) -> dict[str, Any]:
-    from rlcli import validation
+    from rlcli.commands import validate as validation
+    from rlcli.commands.choices import with_sampler_chosen
+    from rlcli.commands.processes import with_default_processes
     from rlcli.planning.gpus import parse_gpus
-    from rlcli.preflight.choices import with_sampler_chosen
-    from rlcli.preflight.processes import with_default_processes
     from rlcli.reporting.display import without_library_bars
 
     described = [] if gpus is None else problems.attempt(parse_gpus, gpus)

@@ -31,6 +31,6 @@ def vllm_serve(
         listing = new_server(settings, is_shared=True)
         listing = replace(listing, log=str(registry.log_path(listing.port)))
         with registry.listed(listing):  # Before the slow imports, so that a run started just after us waits for us.
-            from rlcli.serving import serve
+            from rlcli.commands.serve import serve
 
             serve(settings, listing, num_processes, show=partial(say, console))

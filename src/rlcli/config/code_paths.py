@@ -2,7 +2,7 @@
 
 import re
 
-from rlcli.config.schema import Config
+from rlcli.config.specs import SearchPath
 
 _DOTTED = re.compile(r"[\w-]+(\.[\w-]+)*[.:][^\W\d]\w*")
 _IN_FILE = re.compile(r".+\.py:[^\W\d]\w*")
@@ -13,11 +13,11 @@ def is_function_path(path: str) -> bool:
     return bool(_IN_FILE.fullmatch(path) or (_DOTTED.fullmatch(path) and not path.endswith(".py")))
 
 
-def is_model_path(path: str, config: Config) -> bool:
+def is_model_path(path: str, search: SearchPath) -> bool:
     """A dotted path is never taken for a model, so a slip in one never reaches the network."""
-    if found := config.find(path):
+    if found := search.find(path):
         return found.is_dir() and (not is_function_path(path) or (found / "config.json").exists())
-    means_a_file = path.endswith(".py") or config.find(f"{path.rpartition('.')[0]}.py")  # As in `folder/file.score`.
+    means_a_file = path.endswith(".py") or search.find(f"{path.rpartition('.')[0]}.py")  # As in `folder/file.score`.
     return bool(_HUB_ID_OR_FOLDER.fullmatch(path)) and not means_a_file
 
 

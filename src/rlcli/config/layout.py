@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Layout:
         return self.processes // self.shards
 
     @property
-    def rows_at_once(self) -> int:
+    def data_parallel_size(self) -> int:
         return self.processes // self.context
 
     def __str__(self) -> str:

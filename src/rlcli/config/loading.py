@@ -18,7 +18,7 @@ from rlcli.config.rules import broken_rules
 from rlcli.config.schema import Config
 from rlcli.config.unknown_keys import judge_unknown
 from rlcli.config.yaml_file import KeyPath, read_yaml
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 # With these in place of bad values, the checks can go on to find the other problems.
 STAND_INS = {"rl": "grpo", "learning_rate": 0.0}

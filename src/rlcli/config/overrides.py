@@ -6,7 +6,7 @@ from typing import Any, get_origin
 from rlcli.config.keys import all_keys, types_in
 from rlcli.config.origin import dotted, key_path, without_indices
 from rlcli.config.yaml_file import KeyPath, parse_yaml
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from rlcli.config.axolotl.templates import FALLBACK_PREFIX, template_files
+from rlcli.config.axolotl.templates import unknown_template
 from rlcli.config.code_paths import is_function_path, is_model_path, transform_path
 from rlcli.config.schema import Config
-from rlcli.errors import did_you_mean
+from rlcli.config.specs import SearchPath
 
 FUNCTION_FORMS = "Write it as `module.function` or `file.py:function`"
 
@@ -57,20 +57,9 @@ def _broken_controls(config: Config) -> Iterator[str]:
         )
 
 
-def unknown_template(setting: str | None) -> Iterator[str]:
-    if setting in (None, "tokenizer_default", "jinja"):
-        return
-    name, names = str(setting).removeprefix(FALLBACK_PREFIX), template_files()
-    if name not in names:
-        yield (
-            f"`chat_template`: there is no template `{name}`.{did_you_mean(name, names)} "
-            "Use `tokenizer_default` for the model's own, or give yours in `chat_template_jinja`."
-        )
-
-
 def impossible_paths(config: Config) -> Iterator[str]:
     for index, reward in enumerate(config.trl.reward_funcs):
-        if not is_function_path(reward.path) and not is_model_path(reward.path, config):
+        if not is_function_path(reward.path) and not is_model_path(reward.path, SearchPath(config.folders)):
             yield (
                 f"`trl.reward_funcs[{index}]`: `{reward.path}` cannot name a reward. "
                 f"{FUNCTION_FORMS}, or give a reward model's Hub id or folder."

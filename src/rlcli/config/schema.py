@@ -1,6 +1,5 @@
 """The top-level keys of a config. The docstrings here are the reference in docs/config.md."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,8 +18,9 @@ from rlcli.config.sections import (
     TrlConfig,
     VllmConfig,
 )
+from rlcli.config.specs import SearchPath
 
-Schedule = Literal[
+LrScheduler = Literal[
     "cosine",
     "linear",
     "constant",
@@ -122,7 +122,7 @@ class Config(Section):
     """AdamW's epsilon."""
     max_grad_norm: NonNegative = 1.0
     """Clip the gradient to this norm. 0: no clipping."""
-    lr_scheduler: Schedule = "cosine"
+    lr_scheduler: LrScheduler = "cosine"
     """One of transformers' schedules."""
     lr_scheduler_kwargs: dict[str, Any] = {}
     """Arguments of that schedule."""
@@ -289,12 +289,8 @@ class Config(Section):
 
     def find(self, path: str) -> Path | None:
         """The file or folder that a path in this config names, if there is one."""
-        for folder in self.folders:
-            with suppress(OSError, RuntimeError):  # Text that is no path at all, such as a template.
-                if (found := folder / Path(path).expanduser()).exists():
-                    return found
-        return None
+        return SearchPath(self.folders).find(path)
 
     def locate(self, name: str) -> str:
         """A local folder's full path, or else the name unchanged, for the Hub."""
-        return str(self.find(name) or name)
+        return SearchPath(self.folders).locate(name)

@@ -18,10 +18,7 @@ from rlcli.config.fields import (
     Whole,
     listed,
 )
-
-LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
-CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
-RewardScale = Literal["group", "batch", "none"]
+from rlcli.config.specs import CorrectionMode, LossType, RewardScale
 
 
 class DatasetConfig(Section):

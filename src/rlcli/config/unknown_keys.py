@@ -8,7 +8,7 @@ from rlcli.config.axolotl import KNOWN_KEYS
 from rlcli.config.keys import all_keys
 from rlcli.config.origin import dotted, without_indices
 from rlcli.config.yaml_file import KeyPath
-from rlcli.errors import did_you_mean
+from rlcli.system.errors import did_you_mean
 
 NEARLY_EQUAL = 0.92  # `max_completion_len` is within this of its key. `min_completion_length` is not.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

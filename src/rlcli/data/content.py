@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlcli.config.sections import DatasetConfig
-from rlcli.data.encoding import PromptEncoder
 from rlcli.data.records import MAX_ROW_CHARACTERS, Media, Record, too_large
-from rlcli.errors import UserError, first_line
+from rlcli.data.renderer import Renderer
+from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message
 
 MEDIA_COLUMNS = ("image", "images", "audio", "video", "videos")
@@ -22,7 +22,7 @@ _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 @dataclass(frozen=True)
 class PromptReader:
     source: DatasetConfig
-    encoder: PromptEncoder
+    encoder: Renderer
 
     @property
     def column(self) -> str:
@@ -55,7 +55,7 @@ class PromptReader:
                 "Set `chat_template`, for example to `chatml`."
             )
         try:
-            text = self.encoder.render(content)
+            text = self.encoder.text(content)
         except Exception as error:  # A template can raise anything.
             raise UserError(
                 f"{origin}: the chat template failed: {first_line(error)}. Change the messages or the template."

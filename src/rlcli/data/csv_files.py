@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlcli.data.records import MAX_ROW_CHARACTERS, BadRows, Record, Records, too_large
 from rlcli.data.text_files import numbered_lines
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 DELIMITERS = ",;\t|"
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from rlcli.data.records import MAX_ROW_CHARACTERS, BadRows, Record, Records, too_large
 from rlcli.data.text_files import check_encoding, open_text
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 BLOCK_CHARACTERS = 2**20
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files have a byte-order mark halfway.

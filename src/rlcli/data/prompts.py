@@ -10,15 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from rlcli.config.problems import Problems
 from rlcli.config.schema import Config
 from rlcli.data.content import PromptReader
-from rlcli.data.encoding import PromptEncoder
 from rlcli.data.records import Records
+from rlcli.data.renderer import Renderer
 from rlcli.data.sources import open_source
 from rlcli.data.table import Table
 from rlcli.data.transforms import load_transform
-from rlcli.errors import UserError
+from rlcli.system.errors import Problems, UserError
 from rlcli.types import Prompt
 
 log = logging.getLogger(__name__)
@@ -73,11 +72,11 @@ def load_prompts(
     tokenizer: PreTrainedTokenizerBase,
     context_length: int | None,
     scratch: Path,
-    encoder: PromptEncoder | None = None,
+    encoder: Renderer | None = None,
 ) -> tuple[PromptSet, PromptSet | None]:
     """The training prompts and, if there are any, the evaluation prompts."""
-    limit, problems = prompt_limit(config, context_length), Problems(config)
-    encoder = encoder or PromptEncoder(tokenizer, config.trl.chat_template_kwargs)
+    limit, problems = prompt_limit(config, context_length), Problems(config._origin.locate)
+    encoder = encoder or Renderer(tokenizer, config.trl.chat_template_kwargs)
     training = problems.attempt(_load, "datasets", config, encoder, limit, scratch)
     evaluation = None
     if config.test_datasets:
@@ -98,10 +97,8 @@ def load_prompts(
     return training, evaluation
 
 
-def _load(
-    list_key: str, config: Config, encoder: PromptEncoder, limit: tuple[int, str] | None, scratch: Path
-) -> PromptSet:
-    tables, digest, problems = [], hashlib.sha256(), Problems(config)
+def _load(list_key: str, config: Config, encoder: Renderer, limit: tuple[int, str] | None, scratch: Path) -> PromptSet:
+    tables, digest, problems = [], hashlib.sha256(), Problems(config._origin.locate)
     seen: set[bytes] = set()
     for index, source in enumerate(getattr(config, list_key)):
         key = f"{list_key}[{index}]"

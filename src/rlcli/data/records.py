@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_LISTED = 5

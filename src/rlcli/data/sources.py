@@ -21,7 +21,7 @@ from rlcli.data.json_files import read_json
 from rlcli.data.records import Media, Record, Records
 from rlcli.data.splits import Split, select
 from rlcli.data.text_files import COMPRESSIONS, read_lines
-from rlcli.errors import UserError, first_line
+from rlcli.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from rlcli.data.records import Records
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlcli.data.content import PromptReader
 from rlcli.data.records import BadRows, Record, Records, cell_text
-from rlcli.errors import UserError, did_you_mean, first_line
+from rlcli.system.errors import UserError, did_you_mean, first_line
 from rlcli.types import Prompt
 
 ROWS_PER_CHUNK = 1000  # Stored fingerprints depend on this.

@@ -10,7 +10,7 @@ from typing import TextIO
 import pyarrow as pa
 
 from rlcli.data.records import MAX_ROW_CHARACTERS, Record, Records, too_large
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
 BROKEN_CHARACTER = re.compile("[\ud800-\udfff\x00]")

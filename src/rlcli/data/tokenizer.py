@@ -2,39 +2,33 @@
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from rlcli.config.axolotl.templates import FALLBACK_PREFIX, template_files
-from rlcli.config.rules import unknown_template
-from rlcli.config.schema import Config
-from rlcli.errors import UserError, first_line
+from rlcli.config.axolotl.templates import FALLBACK_PREFIX, template_files, unknown_template
+from rlcli.config.specs import TokenizerSpec
+from rlcli.system.errors import UserError, first_line
 
 
-def load_tokenizer(config: Config) -> PreTrainedTokenizerBase:
-    key, source = "base_model", config.base_model
-    if config.tokenizer_config:
-        key, source = "tokenizer_config", config.tokenizer_config
+def load_tokenizer(spec: TokenizerSpec) -> PreTrainedTokenizerBase:
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            config.locate(source),
-            revision=config.revision_of_model,
-            trust_remote_code=config.trust_remote_code,
+            spec.search.locate(spec.name), revision=spec.revision, trust_remote_code=spec.trust_remote_code
         )
     except (OSError, ValueError) as error:
         raise UserError(
-            f"`{key}`: cannot load a tokenizer from `{source}`: {first_line(error)}. Check the folder or Hub id."
+            f"`{spec.key}`: cannot load a tokenizer from `{spec.name}`: {first_line(error)}. Check the folder or Hub id."
         ) from None
 
-    named = config.special_tokens.model_dump(exclude_none=True)
+    named = dict(spec.special_tokens)
     additional = named.pop("additional_special_tokens")
     tokenizer.add_special_tokens(named)
     tokenizer.add_tokens(additional, special_tokens=True)
-    tokenizer.add_tokens(list(config.tokens))
-    tokenizer.chat_template = _chat_template(config, tokenizer.chat_template)
+    tokenizer.add_tokens(list(spec.tokens))
+    tokenizer.chat_template = _chat_template(spec, tokenizer.chat_template)
     return tokenizer
 
 
-def _chat_template(config: Config, own: str | None) -> str | None:
-    if text := config.chat_template_jinja:
-        if file := config.find(text):
+def _chat_template(spec: TokenizerSpec, own: str | None) -> str | None:
+    if text := spec.chat_template_jinja:
+        if file := spec.search.find(text):
             try:
                 return file.read_text(encoding="utf-8-sig")
             except (OSError, ValueError) as error:
@@ -42,7 +36,7 @@ def _chat_template(config: Config, own: str | None) -> str | None:
         if "{" not in text:
             raise UserError(f"`chat_template_jinja`: there is no file `{text}`. Give a file or a template.")
         return text
-    name = config.chat_template
+    name = spec.chat_template
     if name == "tokenizer_default" and not own:
         raise UserError("`chat_template`: this tokenizer has no template. Name one, such as `chatml`.")
     if name is None or name in ("tokenizer_default", "jinja"):

@@ -10,11 +10,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rlcli.config.code_paths import is_function_path, transform_path
+from rlcli.config.resolve import search_path
 from rlcli.config.rules import impossible_paths
 from rlcli.config.schema import Config
-from rlcli.config.user_code import import_callable
+from rlcli.config.specs import FunctionSpec
 from rlcli.data.records import Record, Records
-from rlcli.errors import UserError, user_traceback
+from rlcli.system.errors import UserError, user_traceback
+from rlcli.workers.importing import import_callable
 
 # Options of `Dataset.map` that decide only how it caches and spreads its work.
 PRACTICAL_OPTIONS = {"num_proc", "desc", "load_from_cache_file", "keep_in_memory", "writer_batch_size"}
@@ -92,7 +94,7 @@ def load_transform(name: str, key: str, index: int, config: Config, tokenizer: P
     path = transform_path(name)
     if not is_function_path(path):
         raise UserError(*impossible_paths(config))
-    factory = import_callable(path, key, config)
+    factory = import_callable(FunctionSpec(path, key, search_path(config)))
     try:
         takes_index = any(
             parameter.name == "dataset_idx" or parameter.kind is parameter.VAR_KEYWORD

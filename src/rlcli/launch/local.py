@@ -10,13 +10,13 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from rlcli import interrupts, network
 from rlcli.config.layout import make_layout
 from rlcli.config.schema import Config
-from rlcli.errors import RunError
 from rlcli.launch.mailbox import Mailbox, ended_without_a_word
 from rlcli.launch.nodes import Nodes
-from rlcli.watchdog import WatchedProcess
+from rlcli.system import interrupts, network
+from rlcli.system.errors import RunError
+from rlcli.system.watchdog import WatchedProcess
 
 POLL_SECONDS = 0.1
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rlcli.config.schema import Config
-from rlcli.errors import WorkerLost
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.system.errors import WorkerLost
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Mailbox:
         assert isinstance(config, Config)
         return config
 
-    def put_server(self, listing: Listing) -> None:
+    def put_server(self, listing: ServerRecord) -> None:
         """Makes the worker a vLLM server, not a trainer."""
         self._put("server", listing)
 
-    def server(self) -> Listing | None:
+    def server(self) -> ServerRecord | None:
         return next(iter(self._get("server")), None)
 
     def put_start(self, rank: int) -> None:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rlcli import network
-from rlcli.errors import UserError
+from rlcli.system import network
+from rlcli.system.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import time
 import traceback
 from pathlib import Path
 
-from rlcli import interrupts
-from rlcli.config.secrets import hide_in_text
-from rlcli.errors import RunError, ServerLost, UserError
 from rlcli.launch.mailbox import Mailbox
 from rlcli.sampling.vllm import registry
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, ServerLost, UserError
+from rlcli.system.secrets import hide_in_text
 
 WAIT_TO_BE_STOPPED_SECONDS = 60
 LOST_CONNECTION = re.compile(r"gloo.*Connection (closed|reset) by peer", re.DOTALL)
@@ -33,12 +33,12 @@ def main(mailbox: Mailbox, rank: int) -> None:
 def _play_part(mailbox: Mailbox, rank: int) -> BaseException | None:
     try:
         if listing := mailbox.server():
-            from rlcli.serving import serve
+            from rlcli.commands.serve import serve
 
             with registry.listed(listing):
                 serve(mailbox.config(), listing, trainers=0, show=None)
         else:
-            from rlcli.builder import run_process
+            from rlcli.commands.build import run_process
 
             run_process(mailbox.config())
     except BaseException as error:

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from rlcli.config.schema import Config
-from rlcli.errors import RunError
+from rlcli.system.errors import RunError
 
 log = logging.getLogger(__name__)
 

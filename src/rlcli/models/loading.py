@@ -19,7 +19,6 @@ from transformers import (
 )
 
 from rlcli.config.schema import Config
-from rlcli.errors import UserError, first_line
 from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.hardware import Hardware
 from rlcli.models.kernels import available_kernels
@@ -28,6 +27,7 @@ from rlcli.models.placement import place, shallow_copy
 from rlcli.models.policy import Policy
 from rlcli.models.probe import choose_kernel
 from rlcli.parallel.world import World
+from rlcli.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

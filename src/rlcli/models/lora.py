@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlcli.config.schema import Config
-from rlcli.errors import UserError, did_you_mean, first_line
+from rlcli.system.errors import UserError, did_you_mean, first_line
 
 # peft imports bitsandbytes, which on some CPUs warns that it lacks a kernel for inference.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

@@ -80,8 +80,8 @@ class Policy(nn.Module):
         candidates = None if row.candidates is None else row.candidates[is_ours]
         with self.hardware.autocast():
             scores = self.head.score(hidden[places[is_ours]], row.targets[is_ours], temperature, candidates)
-        logprobs, entropy, cut_logprobs = (part.combine(values, is_ours) for values in scores[:3])
-        return TokenScores(logprobs, entropy, cut_logprobs, balance)
+        logprobs, entropy, candidate_logprobs = (part.combine(values, is_ours) for values in scores[:3])
+        return TokenScores(logprobs, entropy, candidate_logprobs, balance)
 
     @torch.no_grad()
     def scores(self, row: Row, temperature: float) -> TokenScores:

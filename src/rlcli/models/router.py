@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 
 def router_coefficient(model: Any, asked: float | None) -> float:

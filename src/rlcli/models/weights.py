@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from rlcli.models.policy import Policy
-from rlcli.parallel.sharding import whole
+from rlcli.parallel.sharding import full_tensor
 
 ADAPTER = "default"
 SHARD_BYTES = 2**31
@@ -46,7 +46,7 @@ def adapter_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, T
     modules: Iterator[tuple[str, Any]] = policy.causal_lm.named_modules()
     layers = [(name, layer) for name, layer in modules if hasattr(layer, "lora_A")]
     for name, layer in layers:
-        down, up = (whole(layer.get_parameter(f"{side}.{ADAPTER}.weight")) for side in ("lora_A", "lora_B"))
+        down, up = (full_tensor(layer.get_parameter(f"{side}.{ADAPTER}.weight")) for side in ("lora_A", "lora_B"))
         yield f"{name}.lora_A.weight", down.to(dtype, copy=True)
         yield f"{name}.lora_B.weight", (up * layer.scaling[ADAPTER]).to(dtype)
 
@@ -61,14 +61,14 @@ def _weights(module: Any, prefix: str, merged: bool) -> Iterator[tuple[str, Tens
     else:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if name not in module._non_persistent_buffers_set:
-                yield prefix + name, dequantize_module_weight(module) if _is_quantised(tensor) else whole(tensor)
+                yield prefix + name, dequantize_module_weight(module) if _is_quantised(tensor) else full_tensor(tensor)
         for name, child in module.named_children():
             yield from _weights(child, f"{prefix}{name}.", merged)
 
 
 def _gathered_copy(layer: Any) -> Any:
     """A layer with whole weights in place of shards. Weights that were whole already are shared, not copied."""
-    weights = {id(p): p if _is_quantised(p) else nn.Parameter(whole(p), False) for p in layer.parameters()}
+    weights = {id(p): p if _is_quantised(p) else nn.Parameter(full_tensor(p), False) for p in layer.parameters()}
     return copy.deepcopy(layer, weights)
 
 

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 from uuid import uuid4
 
-from rlcli.errors import UserError
 from rlcli.parallel.world import World
+from rlcli.system.errors import UserError
 
 PATIENCE_SECONDS = 10  # A network file system may show a new file late.
 

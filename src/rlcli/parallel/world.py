@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from rlcli import interrupts
 from rlcli.config.layout import Layout, make_layout
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
+from rlcli.system import interrupts
+from rlcli.system.errors import UserError
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class World:
         return self.rank == 0
 
     @property
-    def row_rank(self) -> int:
+    def data_parallel_rank(self) -> int:
         """Which of the rows computed side by side this process works on."""
         return self.rank // self.layout.context
 

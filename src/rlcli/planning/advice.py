@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rlcli.config.layout import Layout
-from rlcli.errors import UserError
 from rlcli.planning.gpus import Gpu, copies_of
 from rlcli.planning.plan import DevicePlan, DoesNotFit
 from rlcli.planning.planner import plan_devices
 from rlcli.planning.workload import CONFIG_KEYS, RunningServer, Workload
+from rlcli.system.errors import UserError
 
 USUAL_RANK = 16
 MORE_GPUS = (2, 4, 8, 16, 32, 64)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rlcli.errors import UserError, did_you_mean
+from rlcli.system.errors import UserError, did_you_mean
 
 GIB = 2**30
 GPUS_PER_NODE = 8

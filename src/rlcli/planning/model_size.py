@@ -10,13 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.pytorch_utils import Conv1D
 
 from rlcli.config.code_paths import is_model_path
+from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
-from rlcli.errors import UserError, first_line
 from rlcli.models.lora import add_adapter
 from rlcli.models.probe import is_hybrid
 from rlcli.models.router import router_coefficient
 from rlcli.models.shape import Shape
 from rlcli.models.weights import has_plain_adapter
+from rlcli.system.errors import UserError, first_line
 
 LARGEST_SERVED_RANK = 512  # vLLM's limit.
 
@@ -82,7 +83,7 @@ def reward_model_bytes(config: Config) -> int:
     """What one process needs for the weights of all the config's reward models. They load in their files' type."""
     total = 0
     for reward in config.trl.reward_funcs:
-        if not is_model_path(reward.path, config):
+        if not is_model_path(reward.path, search_path(config)):
             continue
         options = {"trust_remote_code": config.trust_remote_code}
         model_config = AutoConfig.from_pretrained(config.locate(reward.path), **options)

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any, TypeGuard
 
 from rlcli.reporting.metrics import reward_means
-from rlcli.reporting.run_folder import EVALUATIONS, METRICS
+from rlcli.storage.run_folder import EVALUATIONS, METRICS
 
 Row = dict[str, Any]
 

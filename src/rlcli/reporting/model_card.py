@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from rlcli.config.schema import Config
-from rlcli.config.secrets import hide_in_data
 from rlcli.reporting.history import History, Row, mean_of
+from rlcli.system.secrets import hide_in_data
 
 CARD = "README.md"
 MARK = "<!-- Written by rlcli, which replaces this file only while this line is in it. -->"

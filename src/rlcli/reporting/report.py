@@ -10,12 +10,12 @@ from typing import Any
 
 from rlcli.config.loading import load_config
 from rlcli.config.schema import Config
-from rlcli.config.secrets import hide_in_data
-from rlcli.errors import UserError
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.excerpts import as_script_data, read_excerpts
 from rlcli.reporting.history import History, Row, mean_of
-from rlcli.reporting.run_folder import METRICS, RESOLVED_CONFIG, ROLLOUTS, RunFolder
+from rlcli.storage.run_folder import METRICS, RESOLVED_CONFIG, ROLLOUTS, RunFolder
+from rlcli.system.errors import UserError
+from rlcli.system.secrets import hide_in_data
 
 PAGE = Path(__file__).with_name("page")
 ROLLOUT_BYTES = 10_000_000  # Of all runs together.

@@ -4,24 +4,24 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rlcli.config.plan import Plan
+from rlcli.config.schedule import Schedule
 from rlcli.config.schema import Config
-from rlcli.errors import UserError, first_line
 from rlcli.reporting.diagnosis import Diagnosis, Finding
 from rlcli.reporting.display import Display
 from rlcli.reporting.history import History
 from rlcli.reporting.metrics import batch_metrics, step_metrics
 from rlcli.reporting.model_card import CARD, write_model_card
 from rlcli.reporting.report import write_report
-from rlcli.reporting.run_folder import EVALUATIONS, METRICS, REPORT, ROLLOUTS, RunFolder, rollout_records
 from rlcli.reporting.trackers import Trackers
+from rlcli.storage.run_folder import EVALUATIONS, METRICS, REPORT, ROLLOUTS, RunFolder, rollout_records
+from rlcli.system.errors import UserError, first_line
 from rlcli.types import Batch, Metrics
 
 log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, display: Display, config: Config, plan: Plan) -> None:
+    def __init__(self, folder: RunFolder, display: Display, config: Config, plan: Schedule) -> None:
         self._folder = folder
         self._display = display
         self._config = config

@@ -8,10 +8,10 @@ from typing import Any, Literal, Protocol
 from uuid import uuid4
 
 from rlcli.config.schema import Config
-from rlcli.config.secrets import hide_in_data
-from rlcli.errors import first_line
 from rlcli.reporting.history import History, Row, is_number
-from rlcli.reporting.run_folder import TENSORBOARD_EVENTS, WANDB_RUN_ID
+from rlcli.storage.run_folder import TENSORBOARD_EVENTS, WANDB_RUN_ID
+from rlcli.system.errors import first_line
+from rlcli.system.secrets import hide_in_data
 
 log = logging.getLogger(__name__)
 

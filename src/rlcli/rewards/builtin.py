@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from rlcli.data.records import cell_text
-from rlcli.errors import UserError, did_you_mean
+from rlcli.system.errors import UserError, did_you_mean
 from rlcli.types import Message
 
 Completion = str | list[Message]

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
-from rlcli.isolation.calling import Caller
 from rlcli.rewards.calls import Answer, Call, Reward
 from rlcli.rewards.loading import load_reward
+from rlcli.system.errors import UserError
+from rlcli.workers.calling import Caller
 
 
 class Host:

@@ -6,23 +6,25 @@ from functools import partial
 from typing import Any
 
 from rlcli.config.code_paths import is_model_path
+from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
-from rlcli.config.user_code import import_callable
-from rlcli.errors import UserError, user_traceback
+from rlcli.config.specs import FunctionSpec
 from rlcli.rewards.calls import Reward
+from rlcli.system.errors import UserError, user_traceback
+from rlcli.workers.importing import import_callable
 
 SIGNS_OF_A_REWARD = {"prompts", "completions", "completion_ids"}
 
 
 def load_reward(config: Config, index: int, with_weights: bool) -> tuple[Reward, Callable[..., Any]]:
     entry, key = config.trl.reward_funcs[index], f"trl.reward_funcs[{index}]"
-    if is_model_path(entry.path, config):
+    if is_model_path(entry.path, search_path(config)):
         from rlcli.rewards.model import RewardModel  # Most workers never need torch.
 
         name = entry.name or entry.path.rstrip("/").rpartition("/")[2]
         return Reward(index, name, ("prompts", "completions"), is_model=True), RewardModel(config, index, with_weights)
 
-    named = import_callable(entry.path, key, config)
+    named = import_callable(FunctionSpec(entry.path, key, search_path(config)))
     try:
         function = _made_from(named, entry.kwargs)
         parameters = inspect.signature(function).parameters.values()

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from transformers.utils.logging import disable_progress_bar
 
 from rlcli.config.schema import Config
-from rlcli.errors import UserError, first_line
+from rlcli.system.errors import UserError, first_line
 
 
 class RewardModel:

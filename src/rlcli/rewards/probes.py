@@ -9,8 +9,8 @@ from itertools import cycle, islice
 from transformers import PreTrainedTokenizerBase
 
 from rlcli.config.sections import TrlConfig
-from rlcli.data.encoding import CompletionDecoder
 from rlcli.data.records import cell_text
+from rlcli.data.renderer import CompletionDecoder
 from rlcli.types import Group, Prompt, Rollout
 
 ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)

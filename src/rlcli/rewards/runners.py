@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from rlcli.config.code_paths import is_model_path
+from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
-from rlcli.isolation.calling import CallFailed
-from rlcli.isolation.remote import IMPORT_SECONDS, Remote
 from rlcli.rewards.calls import Answer, Call, Reward
 from rlcli.rewards.host import Host
+from rlcli.system.errors import UserError
+from rlcli.workers.calling import CallFailed
+from rlcli.workers.remote import IMPORT_SECONDS, Remote
 
 
 class Runner(Protocol):
@@ -63,7 +64,7 @@ class Worker:
         place = f"`trl.reward_funcs[{index}]`: cannot load `{path}`"
         if path.startswith("__main__"):
             raise UserError(f"{place} in a worker process. Move it to a file, or set `rewards.workers: 0`.")
-        may_download = is_model_path(path, self._config)
+        may_download = is_model_path(path, search_path(self._config))
         try:
             reward: Reward = self._remote.load(index, math.inf if may_download else IMPORT_SECONDS)
         except CallFailed as failure:

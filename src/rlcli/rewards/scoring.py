@@ -10,14 +10,14 @@ from multiprocessing.pool import ThreadPool
 from statistics import fmean
 from types import SimpleNamespace
 
-from rlcli.config.plan import Plan
+from rlcli.config.schedule import Schedule
 from rlcli.config.schema import Config
-from rlcli.errors import RunError
-from rlcli.isolation.calling import CallFailed, CallTimedOut
 from rlcli.rewards.arguments import make_call, trainer_state
 from rlcli.rewards.calls import Answer, Reward
 from rlcli.rewards.runners import Runner, make_runner
+from rlcli.system.errors import RunError
 from rlcli.types import Group, Metrics
+from rlcli.workers.calling import CallFailed, CallTimedOut
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ Share = dict[int, Group]  # The groups of one call, by their number in the step.
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward], runners: Sequence[Runner], config: Config, plan: Plan) -> None:
+    def __init__(self, rewards: Sequence[Reward], runners: Sequence[Runner], config: Config, plan: Schedule) -> None:
         self.names = [reward.name for reward in rewards]
         self._rewards = rewards
         self._runners = runners
@@ -115,7 +115,7 @@ def mistakes_list_for_text(failure: CallFailed) -> bool:
 
 
 @contextmanager
-def open_scorer(config: Config, rewards: Sequence[Reward], plan: Plan) -> Iterator[Scorer]:
+def open_scorer(config: Config, rewards: Sequence[Reward], plan: Schedule) -> Iterator[Scorer]:
     """The workers are new, so that a reward that keeps state has seen no probe."""
     with ExitStack() as stack:
         count = min(max(1, config.rewards.workers), plan.prompts_per_step)

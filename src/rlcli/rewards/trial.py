@@ -6,16 +6,16 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from rlcli.config.code_paths import is_function_path, is_model_path
-from rlcli.config.problems import Problems
+from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
-from rlcli.errors import UserError, did_you_mean
-from rlcli.isolation.calling import CallFailed, CallTimedOut
 from rlcli.rewards.arguments import STANDARD_ARGUMENTS, make_call, trainer_state
 from rlcli.rewards.calls import Reward
 from rlcli.rewards.probes import in_groups
 from rlcli.rewards.runners import Runner, make_runner
 from rlcli.rewards.scoring import mistakes_list_for_text
+from rlcli.system.errors import Problems, UserError, did_you_mean
 from rlcli.types import Prompt, Rollout
+from rlcli.workers.calling import CallFailed, CallTimedOut
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def check_rewards(config: Config, probes: Sequence[Probe], total_steps: int, pro
     with closing(make_runner(config.model_copy(update={"rewards": hurried}), is_trial=True)) as runner:
         trial = _Trial(runner, probes, config, total_steps)
         for index, entry in enumerate(config.trl.reward_funcs):
-            can_exist = is_function_path(entry.path) or is_model_path(entry.path, config)
+            can_exist = is_function_path(entry.path) or is_model_path(entry.path, search_path(config))
             if can_exist and (reward := problems.attempt(runner.load, index)):
                 names = (reward.name, *(f"{reward.name}_{number}" for number in range(2, index + 2)))
                 reward = replace(reward, name=next(name for name in names if name not in rewards))

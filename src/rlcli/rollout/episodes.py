@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from rlcli.algorithm.advantages import weighted_total
-from rlcli.data.encoding import CompletionDecoder
+from rlcli.data.renderer import CompletionDecoder
 from rlcli.rewards.scoring import Scorer
 from rlcli.rollout.credit import reward_table
 from rlcli.rollout.turns import ToolTurns

@@ -3,7 +3,7 @@
 from rlcli.config.schema import Config
 from rlcli.data.prompts import PromptSet
 from rlcli.rollout.episodes import Episodes
-from rlcli.seeds import Purpose, derive_seed
+from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.types import Batch
 
 

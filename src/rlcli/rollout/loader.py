@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlcli.config.plan import Plan
+from rlcli.config.schedule import Schedule
 from rlcli.config.schema import Config
 from rlcli.data.prompts import PromptSet
-from rlcli.errors import RunError
 from rlcli.rollout.credit import assign_credit, has_signal, influence_metrics
 from rlcli.rollout.episodes import Episodes
 from rlcli.rollout.jobs import Job
-from rlcli.seeds import Purpose, derive_seed
+from rlcli.system.errors import RunError
+from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.types import Batch, Group, Metrics, Prompt
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ KINDS = ("all_wrong", "all_right", "other")
 
 
 class RolloutLoader:
-    def __init__(self, prompts: PromptSet, episodes: Episodes, config: Config, plan: Plan) -> None:
+    def __init__(self, prompts: PromptSet, episodes: Episodes, config: Config, plan: Schedule) -> None:
         self.position = 0  # Prompts that finished steps have used.
         self._prompts = prompts
         self._episodes = episodes

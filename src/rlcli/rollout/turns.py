@@ -7,10 +7,10 @@ from itertools import islice
 from statistics import fmean
 
 from rlcli.config.schema import Config
-from rlcli.data.encoding import CompletionDecoder
+from rlcli.data.renderer import CompletionDecoder
+from rlcli.data.tool_formats import ToolFormat
 from rlcli.sampling.protocol import Request, Sample
-from rlcli.seeds import Purpose, derive_seed
-from rlcli.tools.formats import ToolFormat
+from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.tools.toolbox import Result, Toolbox
 from rlcli.types import Group, Message, Metrics, Rollout
 

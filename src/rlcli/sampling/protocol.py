@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from rlcli.errors import RunError
+from rlcli.system.errors import RunError
 from rlcli.types import Metrics, Rollout
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from rlcli import interrupts
 from rlcli.config.sections import FsdpConfig
-from rlcli.errors import RunError
 from rlcli.models.policy import Policy
 from rlcli.parallel.sharding import gathered
 from rlcli.sampling.protocol import Request, Sample, Sampler
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError
 from rlcli.types import Rollout
 
 

@@ -5,10 +5,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
-from rlcli.config.user_code import import_callable
-from rlcli.errors import UserError, first_line, user_traceback
-from rlcli.isolation.calling import Caller
+from rlcli.config.specs import FunctionSpec
+from rlcli.system.errors import UserError, first_line, user_traceback
+from rlcli.workers.calling import Caller
+from rlcli.workers.importing import import_callable
 
 
 class ToolHost:
@@ -20,7 +22,7 @@ class ToolHost:
 
     def load(self, index: int) -> dict[str, Any] | None:
         entry, key = self._config.rollout.tools[index], f"rollout.tools[{index}]"
-        function = import_callable(entry.path, key, self._config)
+        function = import_callable(FunctionSpec(entry.path, key, search_path(self._config)))
         try:
             if entry.kwargs is not None or "Callable" in str(inspect.signature(function).return_annotation):
                 function = function(**entry.kwargs or {})

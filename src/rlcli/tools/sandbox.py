@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 FILE_BYTES = 2**23  # Of each file that the code writes, and of its output.
 SCRATCH_BYTES = 2**26

@@ -8,13 +8,12 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from rlcli.config.code_paths import is_function_path
-from rlcli.config.problems import Problems
 from rlcli.config.schema import Config
-from rlcli.config.secrets import hide_in_text
-from rlcli.errors import UserError
-from rlcli.isolation.calling import CallFailed, CallTimedOut
-from rlcli.isolation.remote import Remote
+from rlcli.system.errors import Problems, UserError
+from rlcli.system.secrets import hide_in_text
 from rlcli.tools.host import ToolHost, shortened
+from rlcli.workers.calling import CallFailed, CallTimedOut
+from rlcli.workers.remote import Remote
 
 Schema = dict[str, Any]
 

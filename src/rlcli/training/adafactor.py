@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.optimization import Adafactor
 
-from rlcli.parallel.sharding import fill, whole
+from rlcli.parallel.sharding import fill, full_tensor
 
 
 class WholeTensorAdafactor(torch.optim.Optimizer):
@@ -17,8 +17,8 @@ class WholeTensorAdafactor(torch.optim.Optimizer):
             options = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    weight = whole(parameter).clone()
-                    weight.grad = whole(parameter.grad)
+                    weight = full_tensor(parameter).clone()
+                    weight.grad = full_tensor(parameter.grad)
                     inner = Adafactor([weight], scale_parameter=False, relative_step=False, **options)
                     inner.state[weight] = self.state[parameter]
                     inner.step()

@@ -7,12 +7,12 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rlcli import interrupts
 from rlcli.config.schema import Config
-from rlcli.errors import RunError, first_line
-from rlcli.training import checkpoints
-from rlcli.training.checkpoints import Checkpoint, Progress
-from rlcli.training.export import Exporter
+from rlcli.storage import checkpoints
+from rlcli.storage.checkpoints import Checkpoint, Progress
+from rlcli.storage.export import Exporter
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, first_line
 from rlcli.training.resuming import keeps_optimizer, stored_settings
 from rlcli.training.tensor_store import TensorStore
 

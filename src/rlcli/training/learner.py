@@ -15,7 +15,7 @@ from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.router import router_coefficient
 from rlcli.models.shape import Shape
-from rlcli.seeds import Purpose, derive_seed
+from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.training.objective import Measure, Objective
 from rlcli.training.optimizer import Optimizer
 from rlcli.training.packing import fullest_pack, pack_groups
@@ -109,8 +109,10 @@ class Learner:
 
     def _prepare(self, batch: Batch, number: int, step: int, is_first: bool) -> _Minibatch:
         """The passes, with all that must be measured before the weights change."""
-        policy, temperature, ranks = self.policy, self._config.trl.temperature, self._world.layout.rows_at_once
-        packs = pack_groups(self._groups_to_run(batch, number), self._pack_length, ranks)[self._world.row_rank :: ranks]
+        policy, temperature, ranks = self.policy, self._config.trl.temperature, self._world.layout.data_parallel_size
+        packs = pack_groups(self._groups_to_run(batch, number), self._pack_length, ranks)[
+            self._world.data_parallel_rank :: ranks
+        ]
         passes = [make_pass(pack, policy.hardware.device, step - 1, self._config.pad_to_multiple_of) for pack in packs]
         members = [rollout for rollout in batch.rollouts if rollout.minibatch == number]
         tokens = sum(rollout.sampled_length for rollout in members if rollout.token_weight)

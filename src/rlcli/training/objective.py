@@ -23,7 +23,7 @@ class Objective:
         return self._corrects_all or is_lagging
 
     def compare_with_sampler(self, one: Pass, scores: TokenScores, is_lagging: bool, measure: Measure) -> None:
-        settings, log_ratio = self._settings, scores.cut_logprobs.detach() - one.sampler_logprobs
+        settings, log_ratio = self._settings, scores.candidate_logprobs.detach() - one.sampler_logprobs
         measure("sampler/logprob_gap", log_ratio.abs())
         if self.corrects(is_lagging):
             log_ratio = log_ratio if self._corrects_all else log_ratio.where(one.is_stale, 0.0)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
 
-from rlcli.config.plan import Plan
+from rlcli.config.schedule import Schedule
 from rlcli.config.schema import Config
-from rlcli.errors import RunError, UserError, first_line
 from rlcli.models.policy import Policy
 from rlcli.parallel.sharding import local
+from rlcli.system.errors import RunError, UserError, first_line
 from rlcli.training.adafactor import WholeTensorAdafactor
 
 log = logging.getLogger(__name__)
@@ -24,14 +24,14 @@ MAX_SKIPS_IN_A_ROW = 5
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, config: Config, plan: Plan) -> None:
+    def __init__(self, policy: Policy, config: Config, plan: Schedule) -> None:
         self.parameters = policy.trained_parameters()
         self.learning_rate = config.learning_rate
         self._world = policy.world
         self._max_norm = config.max_grad_norm
         self._skips_in_a_row = 0
         self._optimizer = _torch_optimizer(list(self.parameters.values()), config)
-        self._schedule = make_schedule(config, plan)
+        self._schedule = learning_rate_schedule(config, plan)
 
     def set_rate_for(self, step: int) -> None:
         self.learning_rate = self._schedule(step)
@@ -110,7 +110,7 @@ def _torch_optimizer(parameters: list[nn.Parameter], config: Config) -> torch.op
             return torch.optim.AdamW(groups, lr=rate, betas=betas, eps=config.adam_epsilon, fused=fused)
 
 
-def make_schedule(config: Config, plan: Plan) -> Callable[[int], float]:
+def learning_rate_schedule(config: Config, plan: Schedule) -> Callable[[int], float]:
     """The learning rate of each step, from 1. As a pure function it has no state for a checkpoint to keep."""
     stand_in = torch.optim.SGD([torch.zeros(1)], lr=config.learning_rate)
     try:

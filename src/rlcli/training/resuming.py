@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rlcli.config.schema import Config
-from rlcli.config.secrets import hide_in_data
-from rlcli.errors import UserError
-from rlcli.training.checkpoints import Checkpoint, newest_whole, open_checkpoint
+from rlcli.storage.checkpoints import Checkpoint, newest_whole, open_checkpoint
+from rlcli.system.errors import UserError
+from rlcli.system.secrets import hide_in_data
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from rlcli.errors import UserError, first_line
+from rlcli.system.errors import UserError, first_line
 from rlcli.training.learner import Learner
 
 

@@ -13,12 +13,12 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcli.algorithm import loss
-from rlcli.config.plan import make_plan
+from rlcli.config.schedule import make_schedule
 from rlcli.models import kernels, loading
 from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.lora import add_adapter
 from rlcli.models.policy import Policy
-from rlcli.sampling.builtin import BuiltinSampler
+from rlcli.sampling.builtin.batch import BuiltinSampler
 from rlcli.sampling.protocol import Request
 from rlcli.training.learner import Learner
 from rlcli.training.optimizer import Optimizer
@@ -72,7 +72,9 @@ def run(model, keys, prompt_length):
     with fake_cuda() as allocations:
         put_on_device(model, hardware.dtype)
         policy = Policy(model, hardware, kernel)
-        learner = Learner(policy, Optimizer(policy, config, make_plan(config, rows=100)), config, config.pack_length)
+        learner = Learner(
+            policy, Optimizer(policy, config, make_schedule(config, rows=100)), config, config.pack_length
+        )
         for parameter in policy.trained_parameters().values():  # As after the first row of a step.
             parameter.grad = torch.zeros_like(parameter)
         with learner.optimizer.memory_reserved(), mock.patch.object(Optimizer, "apply_gradients", lambda _: 1.0):

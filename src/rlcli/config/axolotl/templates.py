@@ -1,7 +1,10 @@
 """Axolotl's named chat templates, as the files that TRL ships."""
 
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+
+from rlcli.system.errors import did_you_mean
 
 FALLBACK_PREFIX = "tokenizer_default_fallback_"
 
@@ -42,3 +45,14 @@ def template_note(setting: str | None) -> str | None:
         return None
     difference = DIFFERENCES.get(name, "Axolotl has its own copy, which may render differently")
     return f"`chat_template`: `{name}` is TRL's {ALIASES.get(name, name)}.jinja. {difference}."
+
+
+def unknown_template(setting: str | None) -> Iterator[str]:
+    if setting in (None, "tokenizer_default", "jinja"):
+        return
+    name, names = str(setting).removeprefix(FALLBACK_PREFIX), template_files()
+    if name not in names:
+        yield (
+            f"`chat_template`: there is no template `{name}`.{did_you_mean(name, names)} "
+            "Use `tokenizer_default` for the model's own, or give yours in `chat_template_jinja`."
+        )

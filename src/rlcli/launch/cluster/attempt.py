@@ -1,4 +1,4 @@
-"""One try at a run: check what the nodes see, and start the seated processes."""
+"""One try at a run: check what the nodes see, and start the placed processes."""
 
 import logging
 import os
@@ -11,12 +11,12 @@ from tempfile import NamedTemporaryFile
 import ray
 
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
-from rlcli.launch.cluster.placement import Crew, Worker
+from rlcli.launch.cluster.placement import PlacedProcess, Placement
 from rlcli.launch.cluster.supervising import supervise
 from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.addresses import model_name
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -25,68 +25,72 @@ SIGHT_SECONDS = 10  # A network file system may show a new file late.
 FORWARDED = ("HF_TOKEN", "WANDB_API_KEY", "RLCLI_VLLM_TOKEN")
 
 
-def attempt(config: Config, crew: Crew) -> None:
-    _check_sight(config, crew)
-    servers = [_start_server(config, crew, number) for number in range(len(crew.servers))]
-    ray.get([_start_trainer(config, crew, rank, servers) for rank in range(len(crew.trainers))])
-    log.info(f"Ray placed the trainer on {_where(crew.trainers)}.")
-    for server, worker in zip(servers, crew.servers, strict=True):
+def attempt(config: Config, placement: Placement) -> None:
+    _check_sight(config, placement)
+    servers = [_start_server(config, placement, number) for number in range(len(placement.servers))]
+    ray.get([_start_trainer(config, placement, rank, servers) for rank in range(len(placement.trainers))])
+    log.info(f"Ray placed the trainer on {_where(placement.trainers)}.")
+    for server, worker in zip(servers, placement.servers, strict=True):
         log.info(f"Starting vLLM on {_where([worker])}. Its log is {server.log}.")
-    supervise(crew)
+    supervise(placement)
 
 
-def _check_sight(config: Config, crew: Crew) -> None:
+def _check_sight(config: Config, placement: Placement) -> None:
     paths = {key: found for key, path in config.input_paths.items() if (found := config.find(path))}
     with NamedTemporaryFile(dir=config.output_dir, prefix=".") as marker:
         deadline = time.monotonic() + SIGHT_SECONDS
         for key, path in ({"output_dir": Path(marker.name)} | paths).items():
-            for worker in crew.everyone:
-                while not ray.get(worker.seat.sees.remote(path)):
+            for worker in placement.everyone:
+                while not ray.get(worker.actor.sees.remote(path)):
                     if time.monotonic() > deadline:
                         raise UserError(
-                            f"`{key}`: the node at {worker.place.address} does not see this machine's "
+                            f"`{key}`: the node at {worker.location.address} does not see this machine's "
                             f"{paths.get(key, config.output_dir)}. Put it on a file system that all nodes share."
                         )
                     time.sleep(0.25)
 
 
-def _start_server(config: Config, crew: Crew, number: int) -> Listing:
-    worker, place = crew.servers[number], crew.servers[number].place
+def _start_server(config: Config, placement: Placement, number: int) -> ServerRecord:
+    worker, place = placement.servers[number], placement.servers[number].location
     file = Path(config.output_dir, f"vllm-{number}.log" if number else "vllm.log")
-    listing = Listing(place.address, place.free_port, is_shared=False, log=str(file), token=secrets.token_urlsafe(32))
-    variables = _variables(crew, worker) | {"RANK": "0"}
-    ray.get(worker.seat.start.remote(config, variables, replace(listing, model=model_name(config))))
+    listing = ServerRecord(
+        place.address, place.free_port, is_shared=False, log=str(file), token=secrets.token_urlsafe(32)
+    )
+    variables = _variables(placement, worker) | {"RANK": "0"}
+    ray.get(worker.actor.start.remote(config, variables, replace(listing, model=model_name(config))))
     return replace(listing, gpus=[f"{place.node}/{gpu}" for gpu in place.gpus])  # Apart from any trainer's.
 
 
-def _start_trainer(config: Config, crew: Crew, rank: int, servers: list[Listing]) -> "ray.ObjectRef[None]":
-    worker, leader = crew.trainers[rank], crew.trainers[0].place
-    neighbours = crew.neighbours(worker)
+def _start_trainer(
+    config: Config, placement: Placement, rank: int, servers: list[ServerRecord]
+) -> "ray.ObjectRef[None]":
+    worker, leader = placement.trainers[rank], placement.trainers[0].location
+    neighbours = placement.neighbours(worker)
     like_torchrun = {
         "RANK": rank,
-        "WORLD_SIZE": len(crew.trainers),
+        "WORLD_SIZE": len(placement.trainers),
         "LOCAL_RANK": neighbours.index(worker),
         "LOCAL_WORLD_SIZE": len(neighbours),
         "MASTER_ADDR": leader.address,
         "MASTER_PORT": leader.free_port,
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu for one in neighbours for gpu in one.place.gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu for one in neighbours for gpu in one.location.gpus),
     }
     variables = {name: str(value) for name, value in like_torchrun.items()} | registry.as_environment(servers)
-    started: ray.ObjectRef[None] = worker.seat.start.remote(config, _variables(crew, worker) | variables)
+    started: ray.ObjectRef[None] = worker.actor.start.remote(config, _variables(placement, worker) | variables)
     return started
 
 
-def _variables(crew: Crew, worker: Worker) -> dict[str, str]:
-    sharers = sum(other.place.address == worker.place.address for other in crew.everyone)
-    own = {"OMP_NUM_THREADS": str(max(1, worker.place.cores // sharers))}
+def _variables(placement: Placement, worker: PlacedProcess) -> dict[str, str]:
+    sharers = sum(other.location.address == worker.location.address for other in placement.everyone)
+    own = {"OMP_NUM_THREADS": str(max(1, worker.location.cores // sharers))}
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:  # Within a Ray job, ours is Ray's own default of 1.
         own["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", own["OMP_NUM_THREADS"])
-    own["CUDA_VISIBLE_DEVICES"] = ",".join(worker.place.gpus)
+    own["CUDA_VISIBLE_DEVICES"] = ",".join(worker.location.gpus)
     return own | {name: os.environ[name] for name in FORWARDED if name in os.environ}
 
 
-def _where(workers: list[Worker]) -> str:
+def _where(workers: list[PlacedProcess]) -> str:
     return ", ".join(
         f"{place.address} ({'GPU ' + ', '.join(place.gpus) if place.gpus else 'CPU'})"
-        for place in (worker.place for worker in workers)
+        for place in (worker.location for worker in workers)
     )

@@ -21,8 +21,8 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlcli.config.schema import Config
-from rlcli.errors import RunError
-from rlcli.launch.cluster.seat import Place, Seat
+from rlcli.launch.cluster.actor import Location, ProcessActor
+from rlcli.system.errors import RunError
 
 log = logging.getLogger(__name__)
 
@@ -33,45 +33,49 @@ LOSSES = (RayActorError, OutOfMemoryError, NodeDiedError, ActorUnschedulableErro
 
 
 @dataclass(frozen=True)
-class Worker:
-    seat: Any  # Ray's handle of a Seat.
-    place: Place
+class PlacedProcess:
+    actor: Any  # Ray's handle of a ProcessActor.
+    location: Location
 
 
 @dataclass(frozen=True)
-class Crew:
-    trainers: list[Worker]  # By rank, with those of one node together.
-    servers: list[Worker]
+class Placement:
+    trainers: list[PlacedProcess]  # By rank, with those of one node together.
+    servers: list[PlacedProcess]
 
     @property
-    def everyone(self) -> list[Worker]:
+    def everyone(self) -> list[PlacedProcess]:
         return [*self.trainers, *self.servers]
 
-    def neighbours(self, worker: Worker) -> list[Worker]:
+    def neighbours(self, worker: PlacedProcess) -> list[PlacedProcess]:
         """The trainers on this worker's node."""
-        return [other for other in self.trainers if other.place.node == worker.place.node]
+        return [other for other in self.trainers if other.location.node == worker.location.node]
 
 
 @contextmanager
-def seated(config: Config, processes: int, servers: int) -> Iterator[Crew]:
+def placed(config: Config, processes: int, servers: int) -> Iterator[Placement]:
     bundles = [_bundle(config, gpus=1)] * processes + [_bundle(config, config.vllm.gpu_count)] * servers
-    group, seats = placement_group(bundles, strategy="PACK"), []
+    group, actors = placement_group(bundles, strategy="PACK"), []
     try:
         _wait_for(group, config, f"{processes} trainers{f' and {servers} vLLM servers' if servers else ''}")
         for index, bundle in enumerate(bundles):
             strategy = PlacementGroupSchedulingStrategy(group, index)
-            actor: Any = ray.remote(Seat).options(
+            actor: Any = ray.remote(ProcessActor).options(
                 num_cpus=1, num_gpus=bundle.get("GPU", 0), scheduling_strategy=strategy
             )
-            seats.append(actor.remote())
-        workers = list(map(Worker, seats, ray.get([seat.place.remote() for seat in seats], timeout=START_SECONDS)))
+            actors.append(actor.remote())
+        workers = list(
+            map(PlacedProcess, actors, ray.get([actor.location.remote() for actor in actors], timeout=START_SECONDS))
+        )
         trainers = workers[:processes]
-        on_node = Counter(worker.place.node for worker in trainers)
-        trainers.sort(key=lambda worker: (-on_node[worker.place.node], worker.place.address, worker.place.node))
-        yield Crew(trainers, workers[processes:])
+        on_node = Counter(worker.location.node for worker in trainers)
+        trainers.sort(
+            key=lambda worker: (-on_node[worker.location.node], worker.location.address, worker.location.node)
+        )
+        yield Placement(trainers, workers[processes:])
     finally:
         with suppress(RayError):
-            ray.wait([seat.stop.remote() for seat in seats], num_returns=len(seats), timeout=STOP_SECONDS)
+            ray.wait([actor.stop.remote() for actor in actors], num_returns=len(actors), timeout=STOP_SECONDS)
             remove_placement_group(group)
 
 

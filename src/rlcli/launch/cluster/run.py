@@ -14,16 +14,16 @@ import ray
 from ray.exceptions import RayError
 from rich.console import Console
 
-from rlcli import interrupts
 from rlcli.config.layout import make_layout
 from rlcli.config.schema import Config
-from rlcli.errors import RunError, ServerLost, UserError, WorkerLost, first_line
 from rlcli.launch.cluster.attempt import attempt
-from rlcli.launch.cluster.placement import LOSSES, seated
+from rlcli.launch.cluster.placement import LOSSES, placed
 from rlcli.launch.cluster.shipping import pack_code
-from rlcli.reporting.run_folder import RESOLVED_CONFIG, RunFolder, claim_folder
 from rlcli.reporting.terminal import showing_notes
 from rlcli.sampling.vllm.installation import find_executable
+from rlcli.storage.run_folder import RESOLVED_CONFIG, RunFolder, claim_folder
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, ServerLost, UserError, WorkerLost, first_line
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +98,8 @@ def _run(config: Config, processes: int, folder: RunFolder) -> None:
     earlier_start = _last_start(folder)
     for restart in count(1):
         try:
-            with seated(config, processes, servers) as crew:
-                attempt(config, crew)
+            with placed(config, processes, servers) as placement:
+                attempt(config, placement)
             break
         except (WorkerLost, *LOSSES) as error:
             loss = str(error) if isinstance(error, WorkerLost) else f"Ray lost a worker: {first_line(error)}."

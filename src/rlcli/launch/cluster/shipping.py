@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlcli.config.code_paths import is_function_path, transform_path
+from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
-from rlcli.config.user_code import home_folder, mirrored
-from rlcli.errors import UserError
-from rlcli.reporting.run_folder import RESOLVED_CONFIG
+from rlcli.storage.run_folder import RESOLVED_CONFIG
+from rlcli.system.errors import UserError
+from rlcli.workers.importing import home_folder, shipped_copy
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def pack_code(config: Config, scratch: Path) -> Path:
     if large := [str(file) for file, size in sizes.items() if size > MAX_FILE_BYTES and file not in inputs]:
         log.info(f"Not sent to the nodes with your code, being over {MAX_FILE_BYTES // 10**6} MB: {', '.join(large)}.")
     for file in (file for file, size in sizes.items() if size <= MAX_FILE_BYTES):
-        copy = mirrored(file, package)
+        copy = shipped_copy(file, package)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
     return package
@@ -38,7 +39,7 @@ def pack_code(config: Config, scratch: Path) -> Path:
 def _code_folders(config: Config) -> set[Path]:
     paths = [entry.path for entry in config.trl.reward_funcs] + [entry.path for entry in config.rollout.tools]
     paths += [transform_path(source.type) for source in (*config.datasets, *config.test_datasets) if source.type]
-    return {folder for path in paths if is_function_path(path) and (folder := home_folder(path, config))}
+    return {folder for path in paths if is_function_path(path) and (folder := home_folder(path, search_path(config)))}
 
 
 def _within_limits(folder: Path) -> dict[Path, int]:

@@ -7,32 +7,34 @@ from contextlib import suppress
 import ray
 from ray.exceptions import RayError
 
-from rlcli import interrupts
-from rlcli.errors import RunError, ServerLost, UserError, WorkerLost
-from rlcli.launch.cluster.placement import LOSSES, Crew, Worker
-from rlcli.launch.cluster.seat import News
+from rlcli.launch.cluster.actor import Status
+from rlcli.launch.cluster.placement import LOSSES, PlacedProcess, Placement
 from rlcli.launch.mailbox import ended_without_a_word
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, ServerLost, UserError, WorkerLost
 
 POLL_SECONDS = 0.25
 ECHO_SECONDS = 3  # A trainer may report a broken connection before the loss behind it shows.
 SAVE_SECONDS = 1800
 
 
-def supervise(crew: Crew) -> None:
+def supervise(placement: Placement) -> None:
     try:
-        while not _have_finished(crew.trainers):
-            if failure := _failure_of(crew.servers):
-                _save_and_stop(crew.trainers)
+        while not _have_finished(placement.trainers):
+            if failure := _failure_of(placement.servers):
+                _save_and_stop(placement.trainers)
                 raise failure
             time.sleep(POLL_SECONDS)
     except interrupts.Interrupted:
-        _save_and_stop(crew.trainers)
+        _save_and_stop(placement.trainers)
         raise
 
 
-def _have_finished(trainers: list[Worker]) -> bool:
+def _have_finished(trainers: list[PlacedProcess]) -> bool:
     """Raises the earliest error, of which any others are only the echo."""
-    endings = sorted((news.ending for news in _news_of_trainers(trainers) if news.ending), key=lambda one: one.time)
+    endings = sorted(
+        (status.ending for status in _trainer_statuses(trainers) if status.ending), key=lambda one: one.time
+    )
     error = next((ending.error for ending in endings if ending.error), None)
     if error is None:
         return len(endings) == len(trainers)
@@ -40,13 +42,13 @@ def _have_finished(trainers: list[Worker]) -> bool:
         raise WorkerLost("A process was told to stop.")
     if type(error) is RunError:
         time.sleep(ECHO_SECONDS)
-        _news_of_trainers(trainers)
+        _trainer_statuses(trainers)
     raise error
 
 
-def _failure_of(servers: list[Worker]) -> Exception | None:
+def _failure_of(servers: list[PlacedProcess]) -> Exception | None:
     try:
-        ended = [news for news in _news(servers) if news.ending or news.has_vanished]
+        ended = [status for status in _statuses(servers) if status.ending or status.has_vanished]
     except LOSSES:
         return WorkerLost("Ray lost a vLLM server.")
     if not ended:
@@ -57,26 +59,26 @@ def _failure_of(servers: list[Worker]) -> Exception | None:
     return ServerLost(str(error) if isinstance(error, RunError) else "A vLLM server was stopped.")
 
 
-def _save_and_stop(trainers: list[Worker]) -> None:
+def _save_and_stop(trainers: list[PlacedProcess]) -> None:
     """The leader saves a checkpoint, and then reports its own interruption, which ends the wait."""
     deadline = time.monotonic() + SAVE_SECONDS
     with suppress(UserError, RunError, RayError):
-        if all(ray.get([worker.seat.interrupt.remote() for worker in trainers])):
+        if all(ray.get([worker.actor.interrupt.remote() for worker in trainers])):
             while not _have_finished(trainers) and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
 
 
-def _news_of_trainers(trainers: list[Worker]) -> list[News]:
-    everyone = _news(trainers)
-    for rank, news in enumerate(everyone):
-        if news.has_vanished:
+def _trainer_statuses(trainers: list[PlacedProcess]) -> list[Status]:
+    everyone = _statuses(trainers)
+    for rank, status in enumerate(everyone):
+        if status.has_vanished:
             raise ended_without_a_word(rank)
     return everyone
 
 
-def _news(workers: list[Worker]) -> list[News]:
+def _statuses(workers: list[PlacedProcess]) -> list[Status]:
     with interrupts.deferred():  # What has been fetched must be printed.
-        everyone: list[News] = ray.get([worker.seat.news.remote() for worker in workers])
-        sys.stdout.write("".join(news.printed for news in everyone))
+        everyone: list[Status] = ray.get([worker.actor.status.remote() for worker in workers])
+        sys.stdout.write("".join(status.printed for status in everyone))
         sys.stdout.flush()
     return everyone

@@ -5,12 +5,12 @@ import secrets
 import time
 from dataclasses import replace
 
-from rlcli import network
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.standalone.rlcli_gate import TOKEN_VARIABLE
+from rlcli.system import network
+from rlcli.system.errors import UserError
 
 USUAL_PORT = 8000
 
@@ -22,24 +22,24 @@ def model_name(config: Config) -> str:
     return f"{name}@{config.revision_of_model}" if config.revision_of_model else name
 
 
-def find_server(config: Config) -> Listing | None:
+def find_server(config: Config) -> ServerRecord | None:
     """The server that the config names, or that `rlcli vllm-serve` runs for its model. None: start one."""
     host, port = config.trl.vllm_server_host, config.trl.vllm_server_port or config.vllm.port
     if ours := [listing for listing in registry.placed() if (listing.host, listing.port) == (host, port)]:
         return ours[0]
     if host and not network.can_bind(host):
-        return Listing(host, port or USUAL_PORT, token=_given_token())
+        return ServerRecord(host, port or USUAL_PORT, token=_given_token())
     for listing in registry.listings():
         if listing.port == port and not listing.is_shared:
             raise UserError(f"Another run is using the vLLM server on port {port}. Choose another port, or set none.")
         if listing.port == port or (not port and listing.is_shared and listing.model == model_name(config)):
             return replace(listing, token=listing.token or _given_token())
     if port and not network.can_bind(host or network.LOOPBACK, port):
-        return Listing(host or network.LOOPBACK, port, token=_given_token())
+        return ServerRecord(host or network.LOOPBACK, port, token=_given_token())
     return None
 
 
-def find_planned_server(config: Config) -> Listing | None:
+def find_planned_server(config: Config) -> ServerRecord | None:
     """As `find_server`, but waits until an `rlcli vllm-serve` that has only just started has chosen its GPUs."""
     deadline = time.monotonic() + config.trl.vllm_server_timeout
     while (listing := find_server(config)) and listing.is_being_planned and time.monotonic() < deadline:
@@ -59,7 +59,7 @@ def one_per_server(config: Config) -> list[Config]:
     return configs or [config]
 
 
-def new_server(config: Config, is_shared: bool) -> Listing:
+def new_server(config: Config, is_shared: bool) -> ServerRecord:
     host = config.vllm.host or network.LOOPBACK
     if not network.can_bind(host):
         raise UserError(f"`vllm.host`: {host} is not an address of this machine. Remove it to use {network.LOOPBACK}.")
@@ -76,7 +76,7 @@ def new_server(config: Config, is_shared: bool) -> Listing:
             port = network.free_port()
     is_open = is_shared and network.is_loopback(host)
     token = _given_token() or ("" if is_open else secrets.token_urlsafe(32))
-    return Listing(host, port, model_name(config), is_shared, token=token)
+    return ServerRecord(host, port, model_name(config), is_shared, token=token)
 
 
 def _given_token() -> str:

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import httpx
 
-from rlcli import network
-from rlcli.errors import RunError, UserError, first_line
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.standalone.rlcli_gate import CHANGED_HEADER, LEASE_ROUTE, TOKEN_VARIABLE
+from rlcli.system import network
+from rlcli.system.errors import RunError, UserError, first_line
 
 HEALTH_SECONDS = 5
 MAX_REQUESTS_AT_ONCE = 1024  # As many sequences as vLLM runs on a large GPU.
@@ -48,7 +48,7 @@ class Completion:
 
 
 class VllmClient:
-    def __init__(self, listing: Listing, timeout: float) -> None:
+    def __init__(self, listing: ServerRecord, timeout: float) -> None:
         self.url = network.url(network.reachable(listing.host), listing.port)
         self.timeout = timeout
         self._lease: httpx.Response | None = None

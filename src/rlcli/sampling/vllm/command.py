@@ -8,9 +8,9 @@ from pathlib import Path
 from rlcli.config.schema import Config
 from rlcli.planning.plan import ServerPlan
 from rlcli.sampling.vllm.logprobs import MAX_CANDIDATES
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.standalone import rlcli_gate
-from rlcli.watchdog import helper_environment
+from rlcli.system.watchdog import helper_environment
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM accepts.
 
@@ -19,7 +19,7 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM accepts.
 class ServeCommand:
     executable: str
     config: Config
-    listing: Listing
+    listing: ServerRecord
     plan: ServerPlan
     max_model_len: int | None  # None: the most that its cache holds.
     staged_model: Path | None = None  # Served in place of `base_model`.

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rlcli.errors import UserError
 from rlcli.sampling.vllm.client import RequestRefused, VllmClient
+from rlcli.system.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from rlcli.config.schema import Config
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rlcli import network
 from rlcli.config.schema import Config
-from rlcli.errors import RunError
 from rlcli.planning.plan import DevicePlan
 from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.addresses import find_server, model_name, new_server
@@ -20,9 +18,11 @@ from rlcli.sampling.vllm.command import ServeCommand
 from rlcli.sampling.vllm.connection import Connection, Link
 from rlcli.sampling.vllm.facts import Needs
 from rlcli.sampling.vllm.installation import check_version, installed_version, require_executable
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.server import OwnServer, Server
 from rlcli.sampling.vllm.staging import needs_staging, stage_model
+from rlcli.system import network
+from rlcli.system.errors import RunError
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,9 @@ def _find_or_start(config: Config, model: ServedModel, plan: DevicePlan, output:
     return start_server(config, model, listing, plan, output.resolve() / TRANSFER_FOLDER)
 
 
-def start_server(config: Config, model: ServedModel, listing: Listing, plan: DevicePlan, folder: Path) -> OwnServer:
+def start_server(
+    config: Config, model: ServedModel, listing: ServerRecord, plan: DevicePlan, folder: Path
+) -> OwnServer:
     assert plan.server
     executable = require_executable(config)
     version = installed_version(executable)
@@ -106,7 +108,7 @@ def start_server(config: Config, model: ServedModel, listing: Listing, plan: Dev
     return server
 
 
-def _is_on_other_gpus(listing: Listing, plan: DevicePlan) -> bool:
+def _is_on_other_gpus(listing: ServerRecord, plan: DevicePlan) -> bool:
     if not plan.gpus or plan.shares_gpus_with_vllm:
         return False
     return bool(listing.gpus) if listing.gpus is not None else not network.can_bind(listing.host)

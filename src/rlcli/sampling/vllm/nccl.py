@@ -16,19 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcli import interrupts, network
-from rlcli.errors import RunError
 from rlcli.planning.memory import NCCL_BUFFER
 from rlcli.sampling.vllm.client import RequestRefused, ServerDown, VllmClient
-from rlcli.sampling.vllm.registry import Listing
+from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.transfer import SLOWEST_BYTES_PER_SECOND, Weights
+from rlcli.system import interrupts, network
+from rlcli.system.errors import RunError
 
 POLL_SECONDS = 0.1
 RELEASE_SECONDS = 60
 
 
 class NcclTransfer:
-    def __init__(self, client: VllmClient, listing: Listing, size: int) -> None:
+    def __init__(self, client: VllmClient, listing: ServerRecord, size: int) -> None:
         self._client = client
         self._listing = listing
         self._extra_seconds = size / SLOWEST_BYTES_PER_SECOND

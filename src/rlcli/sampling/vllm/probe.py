@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rlcli.models.whole_policy import WholePolicy
+from rlcli.models.gathered import GatheredPolicy
 from rlcli.sampling.vllm.check import PROBE_TOKENS
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.proof import Answer
@@ -18,7 +18,7 @@ class Reading:
 
 
 class Probe:
-    def __init__(self, connection: Connection, whole: WholePolicy) -> None:
+    def __init__(self, connection: Connection, whole: GatheredPolicy) -> None:
         self._connection = connection
         self._whole = whole
         self._tokens = tokens = connection.link.probe

@@ -16,8 +16,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlcli.errors import RunError
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums
+from rlcli.system.errors import RunError
 
 # Against the size of a layer's inputs: far above rounding, and too small to overflow anything.
 CHALLENGE_SIZE = 0.3

@@ -13,13 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from rlcli.errors import UserError
+from rlcli.system.errors import UserError
 
 PLACED_VARIABLE = "RLCLI_SECRET_SERVERS"
 
 
 @dataclass(frozen=True)
-class Listing:
+class ServerRecord:
     host: str
     port: int
     model: str = ""
@@ -36,17 +36,17 @@ class Listing:
         return self.is_shared and self.log is not None and self.gpus is None
 
 
-def as_environment(servers: list[Listing]) -> dict[str, str]:
+def as_environment(servers: list[ServerRecord]) -> dict[str, str]:
     """Tells a trainer on any machine of the servers that were placed for it. The name marks the value as secret."""
     return {PLACED_VARIABLE: json.dumps([asdict(server) for server in servers])}
 
 
-def placed() -> list[Listing]:
-    return [Listing(**fields) for fields in json.loads(os.environ.get(PLACED_VARIABLE, "[]"))]
+def placed() -> list[ServerRecord]:
+    return [ServerRecord(**fields) for fields in json.loads(os.environ.get(PLACED_VARIABLE, "[]"))]
 
 
 @contextmanager
-def listed(listing: Listing) -> Iterator[None]:
+def listed(listing: ServerRecord) -> Iterator[None]:
     """List a server, and reserve its port: vLLM takes a minute to start listening on it."""
     path = _folder() / f"{listing.port}.json"
     with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -61,7 +61,7 @@ def listed(listing: Listing) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def update(listing: Listing) -> None:
+def update(listing: ServerRecord) -> None:
     (_folder() / f"{listing.port}.json").write_text(json.dumps(asdict(listing)))
 
 
@@ -69,14 +69,14 @@ def log_path(port: int) -> Path:
     return _folder() / f"{port}.log"
 
 
-def listings() -> list[Listing]:
+def listings() -> list[ServerRecord]:
     found = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(FileNotFoundError, ValueError, TypeError), path.open() as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                found.append(Listing(**json.load(file)))
+                found.append(ServerRecord(**json.load(file)))
     return found
 
 

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError
 
 from rlcli.config.sections import TrlConfig
-from rlcli.data.encoding import CompletionDecoder
-from rlcli.errors import RunError
-from rlcli.models.whole_policy import WholePolicy
+from rlcli.data.renderer import CompletionDecoder
+from rlcli.models.gathered import GatheredPolicy
 from rlcli.sampling.homes import Homes
 from rlcli.sampling.protocol import Request, Sample, SamplerLost
 from rlcli.sampling.vllm.client import Completion, RequestRefused, ServerDown
@@ -17,6 +16,7 @@ from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.logprobs import LogprobReader
 from rlcli.sampling.vllm.probe import mean_gap
 from rlcli.sampling.vllm.sync import WeightSync
+from rlcli.system.errors import RunError
 from rlcli.types import Metrics, Rollout
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class VllmSampler:
     def __init__(
-        self, connection: Connection, whole: WholePolicy, settings: TrlConfig, text: CompletionDecoder
+        self, connection: Connection, whole: GatheredPolicy, settings: TrlConfig, text: CompletionDecoder
     ) -> None:
         self.metrics: Metrics = {}
         self.concurrently: Sample | None = self._sample_on_another_thread

@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rlcli.errors import RunError, ServerLost
 from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.client import RequestRefused, ServerDown, VllmClient
 from rlcli.sampling.vllm.command import ServeCommand
-from rlcli.sampling.vllm.registry import Listing
-from rlcli.watchdog import WatchedProcess
+from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.system.errors import RunError, ServerLost
+from rlcli.system.watchdog import WatchedProcess
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Server:
     version: str | None = None  # If it is known before the server answers.
     is_ours = False
 
-    def __init__(self, listing: Listing, timeout: float) -> None:
+    def __init__(self, listing: ServerRecord, timeout: float) -> None:
         self.listing = listing
         self.client = VllmClient(listing, timeout)
         self._timeout = timeout

@@ -7,9 +7,8 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from rlcli.errors import RunError
+from rlcli.models.gathered import GatheredPolicy
 from rlcli.models.weights import has_plain_adapter
-from rlcli.models.whole_policy import WholePolicy
 from rlcli.sampling.vllm import proof
 from rlcli.sampling.vllm.check import GapCheck
 from rlcli.sampling.vllm.connection import Connection
@@ -27,6 +26,7 @@ from rlcli.sampling.vllm.transfer import (
     Weights,
     unload_adapter,
 )
+from rlcli.system.errors import RunError
 
 
 class WeightSync:
@@ -36,7 +36,7 @@ class WeightSync:
     _full: FullTransfer
     _adapter: AdapterTransfer | None
 
-    def __init__(self, connection: Connection, whole: WholePolicy) -> None:
+    def __init__(self, connection: Connection, whole: GatheredPolicy) -> None:
         self._connection = connection
         self._whole = whole
         self._probe = Probe(connection, whole)

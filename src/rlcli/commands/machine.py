@@ -1,0 +1,35 @@
+"""What a run needs of the machine. A config may be validated on another one, so there these are only warnings."""
+
+import os
+import shutil
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+from rlcli.config.schema import Config
+from rlcli.planning.gpus import visible_gpus
+from rlcli.sampling.vllm.addresses import find_server, one_per_server
+from rlcli.sampling.vllm.installation import require_executable
+from rlcli.storage.hub import check_hub_token
+from rlcli.system.errors import Problems, UserError
+
+
+def check_machine(config: Config, problems: Problems) -> None:
+    problems.attempt(check_hub_token, config)
+    if config.adapter == "qlora" and not find_spec("bitsandbytes"):
+        problems.add("`adapter: qlora` needs bitsandbytes. Run `pip install bitsandbytes`.")
+    if visible_gpus():
+        problems.attempt(check_compiler)
+    with problems.collecting():
+        if config.trl.use_vllm is not False and not find_server(one_per_server(config)[0]):
+            require_executable(config)
+
+
+def check_compiler() -> None:
+    """Triton, which computes the log-probs on a GPU, compiles a little C against Python's headers at first use."""
+    if not find_spec("triton"):
+        return
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        raise UserError("Triton's GPU kernels need a C compiler. Run `apt-get install gcc`, or name one in CC.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise UserError("Triton's GPU kernels need Python's headers. Run `apt-get install python3-dev`.")

@@ -1,0 +1,99 @@
+"""The device's kernels in 16 bits, against plain PyTorch in float32 on the CPU."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from rlcli.commands.selftest.project import VOCABULARY, Project, require
+from rlcli.models.attention import LayerOptions
+from rlcli.models.hardware import Hardware, select_hardware
+from rlcli.models.kernels import Kernel, Sequences, available_kernels
+from rlcli.models.loading import load_policy
+from rlcli.models.rows import Segment, build_row
+from rlcli.parallel.world import World
+
+# Bfloat16 keeps 8 bits, so its rounding alone gives a relative error of about 0.01. A wrong mask gives 0.3 or more.
+KERNEL_LIMIT, GRADIENT_LIMIT, LOGPROB_LIMIT = 0.02, 0.05, 0.05
+
+# A prompt, completions that follow its keys, and a sequence of one token.
+QUERY_LENGTHS, KEY_LENGTHS = [33, 20, 150, 1], [33, 53, 183, 1]
+HEADS, KEY_HEADS, HEAD_SIZE, SCALE = 4, 2, 64, 0.125
+
+
+def check_attention(project: Project) -> str:
+    project.create()
+    hardware = select_hardware(project.config())
+    errors = {
+        kernel.__name__.removesuffix("_kernel"): max(_kernel_error(kernel, hardware, window) for window in (None, 7))
+        for kernel in available_kernels(hardware, allow_flash=True)
+    }
+    listed = ", ".join(f"{name} {error:.4f}" for name, error in errors.items())
+    finding = f"relative error of outputs and gradients on {hardware}: {listed} (limit {KERNEL_LIMIT})"
+    return require(all(error < KERNEL_LIMIT for error in errors.values()), finding)
+
+
+def _kernel_error(kernel: Kernel, hardware: Hardware, window: int | None) -> float:
+    torch.manual_seed(0)
+    query = torch.randn(sum(QUERY_LENGTHS), HEADS, HEAD_SIZE)
+    key, value = torch.randn(2, sum(KEY_LENGTHS), KEY_HEADS, HEAD_SIZE)
+    plain = [states.clone().requires_grad_() for states in (query, key, value)]
+    fast = [states.to(hardware.device, hardware.dtype).requires_grad_() for states in (query, key, value)]
+    sequences = Sequences(QUERY_LENGTHS, KEY_LENGTHS, hardware.device)
+    expected = _with_gradients(_plain_attention(plain[0], plain[1], plain[2], window), plain)
+    actual = _with_gradients(kernel(fast[0], fast[1], fast[2], sequences, LayerOptions(SCALE, window)), fast)
+    return _relative_error(actual, expected)
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    key, value = (states.repeat_interleave(HEADS // KEY_HEADS, dim=1) for states in (key, value))
+    outputs = []
+    for q, k, v in zip(query.split(QUERY_LENGTHS), key.split(KEY_LENGTHS), value.split(KEY_LENGTHS), strict=True):
+        earlier_keys = len(k) - len(q)
+        is_visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(earlier_keys)
+        if window:
+            is_visible = is_visible.triu(earlier_keys - window + 1)
+        scores = SCALE * torch.einsum("qhd,khd->hqk", q, k)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(~is_visible, -torch.inf).softmax(-1), v))
+    return torch.cat(outputs)
+
+
+def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    return [output, *torch.autograd.grad(output.square().sum(), inputs)]
+
+
+def check_bfloat16(project: Project) -> str:
+    """A packed row with a shared prompt, against transformers on one whole sequence at a time."""
+    project.create()
+    config = project.config()
+    hardware = select_hardware(config)
+    prompt, *completions = (torch.randint(VOCABULARY, (length,)).tolist() for length in (40, 150, 3, 60))
+
+    policy = load_policy(config, VOCABULARY, hardware, World())
+    with policy.learning():
+        logprobs = policy(build_row([Segment(prompt, completions)], hardware.device), 1.0).logprobs
+        logprobs.sum().backward()
+
+    plain = AutoModelForCausalLM.from_pretrained(config.base_model, attn_implementation="eager", dtype=torch.float32)
+    pieces = []
+    for completion in completions:
+        logits = plain(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        pieces.append(logits.log_softmax(-1)[range(len(completion)), completion])
+    expected = torch.cat(pieces)
+    gradients = torch.autograd.grad(expected.sum(), list(plain.parameters()))
+
+    gap = (logprobs.cpu() - expected).abs().mean().item()
+    error = _relative_error(
+        (policy.causal_lm.get_parameter(name).grad for name, _ in plain.named_parameters()), gradients
+    )
+    finding = (
+        f"on {hardware}, log-probs differ by {gap:.4f} (limit {LOGPROB_LIMIT}) "
+        f"and the gradient by {error:.1%} (limit {GRADIENT_LIMIT:.0%})"
+    )
+    return require(gap < LOGPROB_LIMIT and error < GRADIENT_LIMIT, finding)
+
+
+def _relative_error(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    ours, theirs = (torch.cat([t.detach().float().cpu().flatten() for t in tensors]) for tensors in (actual, expected))
+    return float((ours - theirs).norm() / theirs.norm())

@@ -1,0 +1,107 @@
+"""`rlcli vllm-serve`: the server that a run would start, kept up for any number of runs."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rlcli.commands.choices import with_adapters_own_settings
+from rlcli.commands.devices import describe_run, plan_run
+from rlcli.commands.processes import with_default_processes
+from rlcli.config.layout import Layout, make_layout
+from rlcli.config.resolve import tokenizer_spec
+from rlcli.config.schema import Config
+from rlcli.data.tokenizer import load_tokenizer
+from rlcli.models.loading import load_model_config
+from rlcli.planning.gpus import Gpu, visible_gpus
+from rlcli.planning.model_size import ModelSize, measure_model
+from rlcli.planning.plan import DevicePlan
+from rlcli.reporting.preview import device_lines
+from rlcli.sampling.vllm import registry
+from rlcli.sampling.vllm.launch import ServedModel, start_server
+from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.sampling.vllm.server import OwnServer
+from rlcli.sampling.vllm.standalone.rlcli_gate import RESTART_STATUS, TOKEN_VARIABLE
+from rlcli.system.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config, listing: ServerRecord, trainers: int | None, show: Callable[[str], None] | None) -> None:
+    """Run until interrupted, leaving room for so many training processes. `show` gets each line of the server's log."""
+    config = with_adapters_own_settings(config)
+    model_config = load_model_config(config)
+    size = measure_model(config, model_config)
+    model = ServedModel(model_config, load_tokenizer(tokenizer_spec(config)), size.sent, context_length=None)
+    devices = plan_server(config, size, visible_gpus(), trainers)
+    planned = devices.server
+    assert planned
+    listing = replace(listing, gpus=list(planned.gpus), memory_share=planned.memory_share, sleeps=planned.sleeps)
+    registry.update(listing)
+    if planned.is_shared:
+        log.info("\n".join(["This server leaves room for training:", *device_lines(devices.as_facts())]))
+    if listing.token and not os.environ.get(TOKEN_VARIABLE):
+        log.info(f"Only your runs on this machine know this server's token. For others, set {TOKEN_VARIABLE} on both.")
+    with (
+        TemporaryDirectory(prefix="rlcli-") as scratch,
+        closing(start_server(config, model, listing, devices, Path(scratch))) as server,
+    ):
+        _follow(server, show)
+
+
+def plan_server(config: Config, size: ModelSize, gpus: list[Gpu], trainers: int | None) -> DevicePlan:
+    """The trainers take the first GPUs. The server takes the others if there are enough, and otherwise shares."""
+    if trainers is not None:
+        return _beside_trainers(config, size, gpus, trainers)
+    try:
+        return _beside_trainers(config, size, gpus, _usual_trainers(config, gpus))
+    except UserError as refusal:
+        alone = _beside_trainers(config, size, gpus, trainers=0)
+        log.warning(f"This server leaves no room for training, so train on other GPUs. Beside it: {refusal}")
+        return alone
+
+
+def _beside_trainers(config: Config, size: ModelSize, gpus: list[Gpu], trainers: int) -> DevicePlan:
+    if gpus and trainers > len(gpus):
+        raise UserError(f"{trainers} processes need as many GPUs, and {len(gpus)} are visible. Count this machine's.")
+    is_beside_trainers = config.trl.vllm_mode == "colocate" or trainers + config.vllm.gpu_count > len(gpus)
+    if not (gpus and is_beside_trainers):
+        gpus, trainers = gpus[trainers:], 0
+    layout = make_layout(config, trainers) if trainers else Layout()
+    work = describe_run(config, size, layout, gpus)
+    choices = replace(work.choices, use_vllm=True)
+    return plan_run(replace(work, trainers=trainers, choices=choices, running_server=None), gpus)
+
+
+def _usual_trainers(config: Config, gpus: list[Gpu]) -> int:
+    spare = len(gpus) - config.vllm.gpu_count
+    # Naming just the GPUs that the server needs is how one gives them to it alone.
+    is_given_all = spare == 0 and "CUDA_VISIBLE_DEVICES" in os.environ
+    if config.trl.vllm_mode != "colocate" and (spare > 0 or is_given_all):
+        return spare
+    return with_default_processes(config, gpus)[1]
+
+
+def _follow(server: OwnServer, show: Callable[[str], None] | None) -> None:
+    assert server.listing.log
+    is_ready = False
+    with Path(server.listing.log).open(errors="replace") as lines:
+        while True:
+            ending = server.ending()
+            if show:
+                for line in lines:
+                    show(line.rstrip())
+            if ending and server.exit_code == RESTART_STATUS:
+                log.warning("A run died while it was sending weights, so vLLM restarts.")
+                server.restart()
+                is_ready = False
+            elif ending and not server.restart_without_lora():
+                above = RunError(f"vLLM {ending}. Its log is above, and in {server.listing.log}.")
+                raise above if show else server.failure(f"vLLM {ending}")
+            if not is_ready and (is_ready := server.client.is_healthy()):
+                log.info(f"vLLM is ready at {server.client.url}. `rlcli train` with this config will use it.")
+            time.sleep(0.25)

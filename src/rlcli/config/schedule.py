@@ -1,0 +1,85 @@
+"""Batch arithmetic: how many steps a run has, and what happens at which."""
+
+import logging
+import math
+
+from rlcli.config.schema import Config
+from rlcli.config.specs import Schedule
+from rlcli.system.errors import UserError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SAVE_STEPS = 500
+
+
+def make_schedule(config: Config, rows: int, data_parallel_size: int = 1) -> Schedule:
+    prompts, group = prompts_per_step(config, data_parallel_size), config.trl.num_generations
+    if (asked := _batch_size(config, data_parallel_size)) % group:
+        log.info(
+            f"A batch of {asked} is not a whole number of groups of {group}, so a step has "
+            f"{prompts * group} completions. Set `prompts_per_step` to choose."
+        )
+    steps = config.max_steps or math.ceil(config.num_epochs * (rows // prompts))
+    if steps == 0:
+        raise UserError(
+            f"`datasets`: the training data has {rows} rows, but one step takes {prompts}. "
+            "Lower `prompts_per_step`, or set `max_steps` to repeat the rows."
+        )
+    if config.objective.n_minibatches > prompts * group:
+        raise UserError(
+            f"`objective.n_minibatches` is more than the {prompts * group} completions of a step. Lower it."
+        )
+    if config.trl.loss_type == "cispo" and (cap := config.trl.upper_epsilon) < 1:
+        log.warning(f"`cispo` caps the ratio at `trl.epsilon_high`, so {cap} scales every gradient down. 5 is usual.")
+    warmup = _warmup_steps(config, steps)
+    if warmup >= steps:
+        log.info(f"The run ends after {steps} steps, within its {warmup} of warm-up, below the full learning rate.")
+
+    def from_count_per_epoch(count: int | None) -> int | None:
+        return count and math.ceil(steps / (count * config.num_epochs))  # With `max_steps`, of the whole run.
+
+    eval_steps = config.eval_steps or from_count_per_epoch(config.evals_per_epoch) or steps
+    by_strategy = max(1, rows // prompts) if config.save_strategy == "epoch" else DEFAULT_SAVE_STEPS
+    save_steps = config.save_steps or from_count_per_epoch(config.saves_per_epoch) or by_strategy
+    return Schedule(
+        prompts_per_step=prompts,
+        steps=steps,
+        warmup_steps=warmup,
+        eval_interval=_interval(eval_steps, steps),
+        print_interval=_interval(config.logging_steps, steps),
+        save_interval=None if config.save_strategy == "no" else _interval(save_steps, steps),
+        save_first_step=config.save_first_step,
+        eval_on_start=config.eval_on_start,
+    )
+
+
+def prompts_per_step(config: Config, data_parallel_size: int) -> int:
+    return math.ceil(_batch_size(config, data_parallel_size) / config.trl.num_generations)
+
+
+def _batch_size(config: Config, data_parallel_size: int) -> int:
+    """In completions."""
+    if config.prompts_per_step:
+        return config.prompts_per_step * config.trl.num_generations
+    return (
+        config.trl.generation_batch_size
+        or config.micro_batch_size * config.gradient_accumulation_steps * data_parallel_size
+    )
+
+
+def _warmup_steps(config: Config, steps: int) -> int:
+    if config.lr_scheduler == "constant":
+        return 0
+    if config.warmup_ratio:
+        return _share_of(steps, config.warmup_ratio)
+    if config.warmup_steps is None and config.warmup_ratio is None:
+        return min(int(0.03 * steps), 100)
+    return config.warmup_steps or 0
+
+
+def _interval(share_or_count: float, steps: int) -> int:
+    return max(1, _share_of(steps, share_or_count)) if share_or_count < 1 else int(share_or_count)
+
+
+def _share_of(steps: int, share: float) -> int:
+    return math.ceil(round(steps * share, 9))  # 100 x 0.07 is 7.000000000000001.

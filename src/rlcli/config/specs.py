@@ -1,0 +1,290 @@
+"""What each part of rlcli is told about a run. `resolve.py` makes these from a Config, which no such part sees.
+
+A field that has a config key's name has that key's meaning, as docs/config.md gives it.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
+CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+RewardScale = Literal["group", "batch", "none"]
+
+
+@dataclass(frozen=True)
+class SearchPath:
+    """Where relative and dotted paths are looked up, in order."""
+
+    folders: list[Path]
+
+    def find(self, path: str) -> Path | None:
+        for folder in self.folders:
+            with suppress(OSError, RuntimeError):  # The text may be no path at all, such as a template.
+                if (found := folder / Path(path).expanduser()).exists():
+                    return found
+        return None
+
+    def locate(self, name: str) -> str:
+        """A local folder's full path, or else the name unchanged, for the Hub."""
+        return str(self.find(name) or name)
+
+
+@dataclass(frozen=True)
+class FunctionSpec:
+    """A reward, tool or transform of the user's."""
+
+    path: str
+    key: str  # Where the config names it, for messages.
+    search: SearchPath
+    kwargs: dict[str, Any] | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class LoraSpec:
+    r: int
+    alpha: int
+    dropout: float
+    target_linear: bool
+    target_modules: list[str] | str | None
+    modules_to_save: list[str]
+    use_rslora: bool
+    source: str | None = None  # The folder or Hub id of an adapter to start from.
+
+
+@dataclass(frozen=True)
+class ShardingSpec:
+    offload_params: bool
+    reshard_after_forward: bool
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str  # As the user wrote it.
+    source: str  # A full path or a Hub id.
+    revision: str | None
+    trust_remote_code: bool
+    lora: LoraSpec | None
+    is_quantised: bool
+    seed: int
+    bf16: bool | Literal["auto"]
+    tf32: bool | Literal["auto"]
+    flash_attention: bool | None
+    gradient_checkpointing: bool | None
+    sharding: ShardingSpec
+    is_frozen: bool = False  # Without an adapter, its weights are then held in the compute type.
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    name: str
+    key: str  # The config key that names it.
+    search: SearchPath
+    revision: str | None
+    trust_remote_code: bool
+    special_tokens: dict[str, Any]
+    tokens: list[str]
+    chat_template: str | None
+    chat_template_jinja: str | None
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    key: str  # Such as `datasets[0]`.
+    index: int
+    is_for_evaluation: bool
+    search: SearchPath
+    transform: FunctionSpec | None
+    path: str
+    name: str | None
+    split: str | None
+    data_files: list[str] | None
+    ds_type: str | None
+    revision: str | None
+    prompt_field: str | None
+    system_prompt: str | None
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    datasets: list[DatasetSpec]
+    test_datasets: list[DatasetSpec]
+    val_set_size: float
+    dataset_exact_deduplication: bool
+    sequence_len: int | None
+    max_completion_length: int
+    seed: int
+    settings: dict[str, Any]  # The whole config as plain data, which a transform gets as its `cfg`.
+
+
+@dataclass(frozen=True)
+class RewardsSpec:
+    functions: list[FunctionSpec]
+    weights: list[float]
+    timeout: float
+    workers: int
+    on_error: Literal["fail", "skip"]
+    seed: int
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class ToolsSpec:
+    functions: list[FunctionSpec]
+    max_tool_calls: int
+    max_tool_output: int
+    tool_timeout: float
+    tool_workers: int
+
+
+@dataclass(frozen=True)
+class SamplingSpec:
+    max_completion_length: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """Which vLLM servers a run uses, and how it starts one if none is there."""
+
+    model_name: str  # What the server calls the model.
+    search: SearchPath
+    servers: list[str]
+    server_host: str | None  # Of a server to use.
+    server_port: int | None
+    host: str | None  # For a new server to listen on.
+    port: int | None
+    timeout: float
+    executable: str | None
+    max_model_len: int | None
+    enable_prefix_caching: bool | None
+    enforce_eager: bool | None
+    extra_args: list[str]
+    temperature: float
+    versions_in_flight: int  # How many versions of the weights running requests may have begun with.
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    seed: int
+    group_size: int
+    evaluation_group_size: int
+    shuffles: bool
+    async_steps: int
+    drops_groups: bool
+    active_sampling: bool
+
+
+@dataclass(frozen=True)
+class CreditSpec:
+    weights: list[float]
+    is_gdpo: bool
+    scale_rewards: RewardScale
+    max_reward_clip: float | None
+    discount: float
+    adv_norm: bool
+    n_minibatches: int
+    loss_type: LossType
+    max_completion_length: int
+    mask_truncated_completions: bool
+    corrects_every_token: bool  # Otherwise only the tokens from older weights get an importance ratio.
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    loss_type: LossType
+    temperature: float
+    epsilon: float
+    upper_epsilon: float
+    importance_sampling_level: Literal["token", "sequence"]
+    sapo_temperature_pos: float
+    sapo_temperature_neg: float
+    beta: float
+    use_bias_correction_kl: bool
+    entropy_coef: float
+    router_aux_loss_coef: float | None
+    correction_mode: CorrectionMode
+    correction_bounds: tuple[float | None, float]
+
+
+@dataclass(frozen=True)
+class LearnerSpec:
+    loss: LossSpec
+    seed: int
+    num_iterations: int
+    pack_length: int
+    pad_to_multiple_of: int | None
+    early_stop_kl: float | None
+    early_stop_imp_ratio: float | None
+    adaptive_kl: tuple[float, float] | None  # The target and the horizon.
+    ref_model_sync_steps: int | None  # None: the reference stays as it began.
+    ref_model_mixup_alpha: float
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    optimizer: str
+    learning_rate: float
+    lr_scheduler: str
+    lr_scheduler_kwargs: dict[str, Any]
+    weight_decay: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    max_grad_norm: float
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How many steps a run has, and what happens at which."""
+
+    prompts_per_step: int
+    steps: int
+    warmup_steps: int
+    eval_interval: int
+    eval_on_start: bool
+    print_interval: int
+    save_interval: int | None
+    save_first_step: bool
+
+    def evaluates_after(self, step: int) -> bool:
+        if step == 0:
+            return self.eval_on_start
+        return step % self.eval_interval == 0 or step == self.steps
+
+    def saves_after(self, step: int) -> bool:
+        is_due = self.save_interval is not None and (step % self.save_interval == 0 or step == self.steps)
+        return is_due or (step == 1 and self.save_first_step)
+
+    def prints(self, step: int) -> bool:
+        return step % self.print_interval == 0 or step in (1, self.steps)
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    folder: Path
+    inputs: dict[str, Path]  # By key, the local files that the run reads, and so must not overwrite.
+    search: SearchPath
+    overwrite_output_dir: bool
+    resume_from_checkpoint: str | None
+    auto_resume_from_checkpoints: bool
+    save_total_limit: int
+    save_only_model: bool
+    hub_model_id: str | None
+    hub_private_repo: bool
+
+
+@dataclass(frozen=True)
+class ReportSpec:
+    settings: dict[str, Any]  # Every key with its value, without secrets.
+    changed_settings: dict[str, Any]  # Those that are not at their defaults.
+    algorithm: str
+    weights: list[float]
+    is_model_local: bool
+    logs_to_wandb: bool

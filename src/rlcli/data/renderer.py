@@ -1,0 +1,95 @@
+"""Prompts to token ids, and completions back to text, the same for every sampler."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rlcli.types import Message, ModelInput, Task
+
+
+class Renderer:
+    """Renders and tokenises prompts. A tokenizer that adds BOS gets exactly one, whoever else writes it."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any], instructions: str = ""
+    ) -> None:
+        self._instructions = instructions
+        self.tokenizer = tokenizer
+        self._template_kwargs = template_kwargs
+        with_markers, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        self._prefix = with_markers[: with_markers.index(bare[0])] if bare else []
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self._instructions or self._template_kwargs.get("tools"))
+
+    def render(self, task: Task) -> ModelInput:
+        [ids] = self.encode([self.text(task.prompt)])
+        return ModelInput(ids, task.images)
+
+    def text(self, prompt: str | list[Message]) -> str:
+        """The prompt as the model sees it."""
+        if isinstance(prompt, str):
+            return f"{self._instructions}\n\n{prompt}" if self._instructions else prompt
+        is_prefilled = prompt[-1]["role"] == "assistant"
+        text = self.tokenizer.apply_chat_template(
+            self._with_instructions(prompt),
+            tokenize=False,
+            add_generation_prompt=not is_prefilled,
+            continue_final_message=is_prefilled,
+            **self._template_kwargs,
+        )
+        return str(text)
+
+    def _with_instructions(self, messages: list[Message]) -> list[Message]:
+        if not self._instructions:
+            return messages
+        if messages[0]["role"] != "system":
+            return [{"role": "system", "content": self._instructions}, *messages]
+        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{self._instructions}"}, *messages[1:]]
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return [self._with_one_prefix(ids) for ids in encoded["input_ids"]]
+
+    def _with_one_prefix(self, ids: list[int]) -> list[int]:
+        while self._prefix and ids[: len(self._prefix)] == self._prefix:
+            ids = ids[len(self._prefix) :]
+        return self._prefix + ids
+
+
+class CompletionDecoder:
+    """Knows where a completion ends, and what text a reward gets for it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: Sequence[int], stops: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self.end_ids = frozenset(end_ids)
+        self.stops = list(stops)
+        # A token has at least one byte. One more token keeps a leading space from being stripped.
+        self._tail = max((len(stop.encode()) for stop in stops), default=0) + 1
+
+    def has_ended(self, ids: list[int]) -> bool:
+        """Whether the last token ends the turn or completes a stop string."""
+        if ids[-1] in self.end_ids:
+            return True
+        if not self.stops:
+            return False
+        tail = self._decode(ids[-self._tail :], skip_special_tokens=False)
+        return any(stop in tail for stop in self.stops)
+
+    def text(self, ids: list[int]) -> str:
+        """The completion without special tokens, up to and including its stop string."""
+        text = self._decode(ids, skip_special_tokens=True)
+        ends = [text.index(stop) + len(stop) for stop in self.stops if stop in text]
+        return text[: min(ends, default=None)]
+
+    def whole_text(self, ids: list[int]) -> str:
+        return self._decode(ids, skip_special_tokens=True)
+
+    def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False))

@@ -1,0 +1,127 @@
+"""How a model is told of tools, calls them and gets their results: in its own format, or else in tags."""
+
+import copy
+import json
+import logging
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from transformers import PreTrainedTokenizerBase
+from trl import chat_template_utils as templates
+
+from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.types import Message
+
+log = logging.getLogger(__name__)
+
+Schema = dict[str, Any]  # A tool's JSON schema.
+
+INSTRUCTIONS = """You can use these tools:
+{tools}
+
+To call one, write <tool_call>{{"name": "...", "arguments": {{...}}}}</tool_call>. \
+Its result follows as <tool_response>...</tool_response>, and you go on from there."""
+
+
+class ToolFormat(Protocol):
+    encoder: Renderer
+    stops: list[str]
+
+    def parse(self, context: list[int], turn: list[int], text: CompletionDecoder) -> Message:
+        """The turn as an assistant's message, with `tool_calls` if it ends by making any."""
+
+    def encode_results(self, messages: Sequence[Message], text: CompletionDecoder) -> list[int]:
+        """All tokens between the end of that turn and the start of the next."""
+
+
+def choose_format(tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> ToolFormat:
+    with suppress(ValueError):  # TRL cannot parse this template's calls.
+        if templates.supports_tool_calling(tokenizer):
+            return NativeFormat(tokenizer, schemas, variables)
+    log.info("The chat template has no tool format that TRL knows, so tools are offered and called in tags.")
+    return TagFormat(tokenizer, schemas, variables)
+
+
+class NativeFormat:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> None:
+        self.encoder = Renderer(tokenizer, variables | {"tools": schemas})
+        self.stops: list[str] = []
+        self._schemas: list[Any] = schemas
+        self._variables = variables
+        self._tokenizer: Any = copy.deepcopy(tokenizer)
+        if not getattr(tokenizer, "response_template", None):
+            templates.add_response_schema(self._tokenizer)
+        if not templates.is_chat_template_prefix_preserving(self._tokenizer):  # It rewrites earlier turns.
+            self._tokenizer.chat_template = templates.get_training_chat_template(self._tokenizer)
+        self._markers = _special_tokens(tokenizer)
+        calls = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {}).get("tool_calls", {})
+        self._opening = re.escape(calls["open"]) if isinstance(calls.get("open"), str) else calls.get("open_pattern")
+
+    def parse(self, context: list[int], turn: list[int], text: CompletionDecoder) -> Message:
+        message: Message = {"role": "assistant", "content": text.text(turn)}
+        if turn[-1] in text.end_ids:
+            with suppress(LookupError, AttributeError, RecursionError):  # A model can write anything.
+                message = templates.parse_response(self._tokenizer, turn, context, self._schemas)
+            if (
+                not message.get("tool_calls")
+                and self._opening
+                and re.search(self._opening, self._tokenizer.decode(turn))
+            ):
+                message["tool_calls"] = [{}]  # It tried, so it is told that the call is malformed.
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [_call(call.get("function", call)) for call in calls]
+        return message
+
+    def encode_results(self, messages: Sequence[Message], text: CompletionDecoder) -> list[int]:
+        """What the template adds to a made-up conversation for them. The real one is never rendered again."""
+        results = [{key: _defused(value, self._markers) for key, value in message.items()} for message in messages]
+        call = _call({"name": results[0]["name"], "arguments": {}})
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        start = self._render(before, add_generation_prompt=False).rstrip()  # The model stops before any line break.
+        added = self._render([*before, *results], add_generation_prompt=True)[len(start) :]
+        ids: list[int] = self._tokenizer.encode(added, add_special_tokens=False, verbose=False)
+        return ids[1:] if ids[0] in text.end_ids else ids  # Some templates open a result with the turn's last token.
+
+    def _render(self, messages: list[Any], **options: bool) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options | self._variables))
+
+
+class TagFormat:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> None:
+        listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
+        self.encoder = Renderer(tokenizer, variables, INSTRUCTIONS.format(tools=listed))
+        self.stops = ["</tool_call>"]
+        self._tokenizer: Any = tokenizer
+        self._markers = [*_special_tokens(tokenizer), "</tool_response>"]
+
+    def parse(self, context: list[int], turn: list[int], text: CompletionDecoder) -> Message:
+        written = str(self._tokenizer.decode(turn, clean_up_tokenization_spaces=False))  # The tags may be special.
+        message: Message = {"role": "assistant", "content": text.text(turn)}
+        if found := re.match(r".*<tool_call>(.*?)</tool_call>", written, re.DOTALL):
+            call = None
+            with suppress(ValueError, RecursionError):
+                call = json.loads(found[1])
+            message["tool_calls"] = [_call({"arguments": {}} | call if isinstance(call, dict) else {})]
+        return message
+
+    def encode_results(self, messages: Sequence[Message], text: CompletionDecoder) -> list[int]:
+        results = (f"\n<tool_response>{_defused(m['content'], self._markers)}</tool_response>\n" for m in messages)
+        return list(self._tokenizer.encode("".join(results), add_special_tokens=False, verbose=False))
+
+
+def _call(function: dict[str, Any]) -> dict[str, Any]:
+    name = str(function.get("name", "")).encode(errors="replace").decode()
+    return {"type": "function", "function": {"name": name, "arguments": function.get("arguments")}}
+
+
+def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+
+def _defused(text: str, markers: Sequence[str]) -> str:
+    """A result stays text: it cannot end a turn or pose as another speaker."""
+    for marker in markers:
+        text = text.replace(marker, f"{marker[0]} {marker[1:]}")
+    return text

@@ -1,1 +1,0 @@
-"""All that can be checked without weights, so that a mistake costs seconds."""

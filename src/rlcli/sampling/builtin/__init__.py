@@ -1,0 +1,1 @@
+"""The built-in sampler: the policy itself, in the training processes, on any device."""

@@ -1,0 +1,76 @@
+"""Write the result in the form that `from_pretrained` loads."""
+
+import copy
+import shutil
+from collections.abc import Collection
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import custom_object_save
+
+from rlcli.models.gathered import GatheredPolicy
+from rlcli.models.weights import save_shards
+
+
+class Exporter:
+    def __init__(
+        self, whole: GatheredPolicy, tokenizer: PreTrainedTokenizerBase, end_ids: Collection[int], base_vocabulary: int
+    ) -> None:
+        self._whole = whole
+        self._tokenizer = tokenizer
+        self._end_ids = sorted(end_ids)
+        self._embeddings_grew = len(tokenizer) > base_vocabulary
+
+    def save(self, folder: Path, merged: bool = False) -> list[str]:
+        """Write the adapter, or the whole model, and return the names of its files. None appears half written."""
+        draft = folder / ".model.partial"
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            if self._whole.policy.has_adapter and not merged:
+                self.save_adapter(draft)
+            else:
+                self._save_model(draft)
+            self._tokenizer.save_pretrained(draft)
+            (draft / "README.md").unlink(missing_ok=True)  # peft's empty card.
+            return [file.replace(folder / file.name).name for file in sorted(draft.iterdir())]
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def save_adapter(self, folder: Path) -> None:
+        # New embedding rows began at random, so the adapter is not whole without them.
+        self._whole.save_adapter(folder, with_embeddings=self._embeddings_grew)
+
+    def _save_model(self, folder: Path) -> None:
+        model = self._whole.policy.causal_lm
+        head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+        # An adapter on either of a tied pair has made them differ.
+        is_tied = (
+            isinstance(head, nn.Linear) and isinstance(embeddings, nn.Embedding) and head.weight is embeddings.weight
+        )
+        head_name = next(f"{name}.weight" for name, module in model.named_modules() if module is head)
+        # In float32: bfloat16 would round away much of what reinforcement learning changes.
+        with closing(self._whole.weights(torch.float32, without=head_name if is_tied else None)) as weights:
+            save_shards(weights, folder)
+
+        config = copy.deepcopy(model.config)
+        config.dtype, config.architectures = torch.float32, [type(model).__name__]
+        for section in (config, config.get_text_config()):
+            section.tie_word_embeddings = is_tied
+        vars(config).pop("quantization_config", None)
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+        self._generation_config(model).save_pretrained(folder)
+
+    def _generation_config(self, model: Any) -> GenerationConfig:
+        settings: GenerationConfig = copy.deepcopy(model.generation_config)
+        try:
+            settings.validate(strict=True)
+        except ValueError:  # Some published settings are inconsistent, and transformers refuses to save those.
+            settings = GenerationConfig.from_model_config(model.config)
+        settings.eos_token_id = self._end_ids or None  # Stop where training did.
+        return settings

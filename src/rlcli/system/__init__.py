@@ -1,0 +1,1 @@
+"""What every part needs of the operating system: errors, signals, processes, addresses, secrets and seeds."""
