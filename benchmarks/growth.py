@@ -23,14 +23,14 @@ def settings_for(model, folder, prompts, group, length, steps):
 
 
 def megabytes_along(settings, marks):
-    from rlcli.commands.build import open_trainer
+    from rlcli.commands.train import open_trainer
     from rlcli.config.loading import parse_config
 
     measured = []
     with open_trainer(parse_config(settings)) as trainer:
-        while trainer.step < max(marks):
+        while trainer.steps_done < max(marks):
             trainer.train_step()
-            if trainer.step in marks:
+            if trainer.steps_done in marks:
                 ours = psutil.Process()
                 measured.append(sum(one.memory_info().rss for one in [ours, *ours.children(recursive=True)]) / 1e6)
     return measured

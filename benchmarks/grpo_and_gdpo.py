@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rlcli.reporting.history import History, mean_of
+from rlcli.reporting.logs import History, mean_of
 
 HERE = Path(__file__).parent
 REWARDS = "[sums.rewards.correctness, grpo_and_gdpo.tokens_saved]"

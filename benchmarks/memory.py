@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from rlcli.config.layout import make_layout
 from rlcli.config.loading import parse_config
+from rlcli.config.resolve import model_spec
 from rlcli.models.hardware import select_hardware
 from rlcli.models.loading import load_policy
 from rlcli.models.rows import Segment, build_row
@@ -41,9 +43,9 @@ def measure(arguments):
     config = parse_config(
         {"base_model": arguments.model, "adapter": "lora", "lora_target_linear": True} | layout | unused
     )
-    with join_world(config) as world:
-        hardware = select_hardware(config)
-        policy, loading = growth(lambda: load_policy(config, 0, hardware, world))
+    with join_world(make_layout(config, processes), config.ddp_timeout) as world:
+        hardware = select_hardware(model_spec(config))
+        policy, loading = growth(lambda: load_policy(model_spec(config), 0, hardware, world))
 
         def forward_and_backward(length):
             tokens = random.Random(0).choices(range(1000), k=length)

@@ -29,7 +29,7 @@ def measure(arguments, folder):
     server = subprocess.Popen([sys.executable, "-m", "rlcli", "vllm-serve", f"{folder}/config.yaml"], stdout=sys.stderr)
     os.sched_setaffinity(0, {trainer_core})
     try:
-        while not registry.listings() and server.poll() is None:
+        while not registry.records() and server.poll() is None:
             time.sleep(0.1)
         print("| `async_steps` | Seconds per step | Of which updating | Tokens per second |\n|---|---|---|---|")
         for lag in (0, 1):

@@ -29,7 +29,7 @@ def race(settings, arguments, with_trl):
     """The steps and seconds until the target is met, and the accuracy then."""
     import torch
 
-    from rlcli.commands.build import open_trainer
+    from rlcli.commands.train import open_trainer
     from rlcli.config.loading import parse_config
     from rlcli.reporting.metrics import batch_metrics
 

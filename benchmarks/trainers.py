@@ -46,14 +46,14 @@ def peak_bytes():
 
 
 def run_rlcli(settings):
-    from rlcli.commands.build import open_trainer
+    from rlcli.commands.train import open_trainer
     from rlcli.config.loading import parse_config
 
     config = parse_config(settings)
     with open_trainer(config) as trainer:
-        for _ in range(trainer.plan.steps):
+        for _ in range(trainer.schedule.steps):
             trainer.train_step()
-    completions = trainer.plan.prompts_per_step * config.trl.num_generations
+    completions = trainer.schedule.prompts_per_step * config.trl.num_generations
     rows = map(json.loads, Path(config.output_dir, "metrics.jsonl").read_text().splitlines())
     steps = [
         {phase: row[f"time/{phase}"] for phase in ("step", "sampling", "rewards", "sync", "update")}
@@ -78,6 +78,7 @@ def make_trl_trainer(settings, micro_batch, after_step=lambda trainer: None):
     from trl import GRPOTrainer
 
     from rlcli.config.loading import parse_config
+    from rlcli.config.resolve import rewards_spec
     from rlcli.workers.importing import import_callable
 
     config = parse_config(settings)
@@ -111,7 +112,7 @@ def make_trl_trainer(settings, micro_batch, after_step=lambda trainer: None):
     lora = LoraConfig(r=config.lora_r, lora_alpha=config.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM")
     trainer = Timed(
         config.base_model,
-        reward_funcs=[import_callable(reward.path, "reward", config) for reward in config.trl.reward_funcs],
+        reward_funcs=list(map(import_callable, rewards_spec(config).functions)),
         args=_trl_arguments(config, micro_batch),
         train_dataset=Dataset.from_list(list(map(json.loads, Path(config.datasets[0].path).read_text().splitlines()))),
         peft_config=lora if config.adapter else None,

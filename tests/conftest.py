@@ -1,11 +1,13 @@
 import gc
 import os
 import tempfile
+from contextlib import closing
 from functools import cache
 
 import pytest
 from hypothesis import settings
 
+from rlcli.system.event_loop import EventLoop
 from tests.support.runs import ROOT, Project
 from tests.support.tiny import save_model
 
@@ -55,3 +57,9 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, tiny_model):
     return Project(tmp_path, tiny_model())
+
+
+@pytest.fixture
+def loop():
+    with closing(EventLoop()) as loop:
+        yield loop

@@ -44,7 +44,7 @@ def train(
 
         launch(config, num_processes, Nodes(num_nodes, node_rank, main_process_ip, main_process_port))
     else:
-        from rlcli.commands.build import run_process  # Imports torch, which `import rlcli` must not.
+        from rlcli.commands.train import run_process  # Imports torch, which `import rlcli` must not.
 
         run_process(config)
     return Path(config.output_dir).expanduser()

@@ -1,8 +1,7 @@
-"""The training loop. With several processes only the first runs it, and the others follow its calls.
+"""The training loop. `train_step` is one step of GRPO or GDPO, from top to bottom.
 
-prompts --sampler--> groups --rewards--> advantages --packing--> rows --learner--> new weights
-            ^                                                                           |
-            +------------------------------- weight sync -------------------------------+
+With several processes only the first runs this file. The others repeat its calls on the learner and the built-in
+sampler, as `parallel/world.py` explains.
 """
 
 import logging
@@ -10,19 +9,15 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlcli.config.schedule import Schedule
-from rlcli.config.schema import Config
+from rlcli.config.specs import CreditSpec, Schedule
 from rlcli.reporting.reporter import Reporter
-from rlcli.rollout.evaluation import Evaluator
-from rlcli.rollout.loader import RolloutLoader
+from rlcli.rollout.credit import assign_advantages, influence_metrics, make_minibatches
+from rlcli.rollout.stream import Stream
 from rlcli.sampling.protocol import Sampler
-from rlcli.storage import hub
-from rlcli.storage.checkpoints import Checkpoint
+from rlcli.storage.checkpoints import Checkpoint, Checkpointer
 from rlcli.storage.export import Exporter
-from rlcli.storage.run_folder import RunFolder
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, UserError
-from rlcli.training.checkpointer import Checkpointer
 from rlcli.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -30,73 +25,88 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Trainer:
-    config: Config
-    plan: Schedule
+    schedule: Schedule
+    credit: CreditSpec
     sampler: Sampler
-    loader: RolloutLoader
+    stream: Stream
     learner: Learner
-    evaluator: Evaluator | None
+    reporter: Reporter
     checkpointer: Checkpointer
     exporter: Exporter
-    folder: RunFolder
-    reporter: Reporter
-    step: int = 0  # Steps finished.
-
-    _is_mid_update: bool = False
+    steps_done: int = 0
+    is_mid_update: bool = False
 
     def run(self) -> None:
         try:
-            self._train()
+            while self.steps_done < self.schedule.steps:
+                if self.schedule.evaluates_after(self.steps_done):
+                    self.evaluate()
+                self.train_step()
+                if self.schedule.saves_after(self.steps_done):
+                    self.save()
         except (interrupts.Interrupted, RunError, UserError):
             self._save_last_finished_step()
             raise
-        with self.folder.writing():  # Before the last evaluation, whose failure must not cost the model.
-            files = self.exporter.save(self.folder.path)
+        # The model is saved before the last evaluation, whose failure must not cost it.
+        files = self.exporter.save()
         self.evaluate()
         files += self.reporter.finish()
-        hub.push(self.config, self.folder.path, files)
-
-    def _train(self) -> None:
-        while self.step < self.plan.steps:
-            if self.plan.evaluates_after(self.step) if self.step else self.config.eval_on_start:
-                self.evaluate()
-            self.train_step()
-            if self.plan.saves_after(self.step):
-                self.save()
+        self.exporter.push_to_hub(files)
 
     def train_step(self) -> None:
-        started = time.perf_counter()
-        batch = self.loader.next_batch(steps_done=self.step)
-        self.sampler.make_room()
-        with interrupts.deferred():  # Weights, logs and counters move together.
-            self._is_mid_update = True
-            learning = self.learner.update(batch, self.step + 1)
-            self.reporter.step(self.step + 1, batch, learning, seconds=time.perf_counter() - started)
-            self.step += 1
-            self.loader.consume(batch)
-            self._is_mid_update = False
+        step, started = self.steps_done + 1, time.perf_counter()
+
+        # 1. Sync. The sampler takes up the current weights. A vLLM server must also prove that it has them.
+        self.sampler.sync(version=self.steps_done)
+        synced = time.perf_counter()
+
+        # 2. Groups. The model attempts each prompt several times, and the rewards score every attempt, or episode.
+        batch = self.stream.next_batch(self.steps_done)
+        batch.metrics |= self.sampler.metrics()
+
+        # 3. Credit. An episode's advantage says how much better it scored than the others of its group. Episodes
+        # then become samples, in which each token has that advantage and a weight in the loss.
+        assign_advantages(batch.groups, self.credit)
+        minibatches = make_minibatches(batch, self.credit, self.steps_done)
+        batch.metrics |= influence_metrics(batch, self.credit)
+        batch.metrics |= {"time/sync": synced - started, "time/waiting": time.perf_counter() - started}
+
+        self.sampler.make_room()  # A server on our GPUs sleeps through the update.
+        with interrupts.deferred():  # Ctrl-C waits, so that the weights, the logs and the counters move together.
+            self.is_mid_update = True
+
+            # 4. Update. Tokens with a positive advantage become likelier, and the others less likely.
+            # The loss is in training/objective.py.
+            learning = self.learner.update(minibatches, step)
+
+            # 5. Report, to the console, the logs and any trackers.
+            self.reporter.step(step, batch, learning, seconds=time.perf_counter() - started)
+
+            self.stream.consume(batch)
+            self.steps_done = step
+            self.is_mid_update = False
 
     def evaluate(self) -> None:
-        if self.evaluator and not self.reporter.has_evaluated(self.step):
-            self.loader.sync(version=self.step)
-            self.reporter.evaluation(self.step, self.evaluator.run(steps_done=self.step))
+        if self.stream.held_out and not self.reporter.has_evaluated(self.steps_done):
+            self.sampler.sync(version=self.steps_done)
+            self.reporter.evaluation(self.steps_done, self.stream.held_out_batch(self.steps_done))
 
     def save(self) -> Path:
-        return self.checkpointer.save(self.step, self.loader.state_dict(), self.learner.objective.beta)
+        return self.checkpointer.save(self.steps_done, self.stream.state(self.steps_done), self.learner.objective.beta)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.sampler.make_room()
-        loader_state, beta = self.checkpointer.load(checkpoint)
-        self.step = checkpoint.progress.step
-        self.loader.load_state_dict(loader_state)
-        self.learner.set_beta(beta)
+        self.checkpointer.load_tensors(checkpoint)
+        self.learner.resume_with_beta(checkpoint.beta)
+        self.stream.restore(checkpoint.stream)
+        self.steps_done = checkpoint.progress.step
 
     def _save_last_finished_step(self) -> None:
-        if self.step == 0 or self._is_mid_update:
+        if self.steps_done == 0 or self.is_mid_update:
             return
         try:
             path = self.save()
         except RunError:  # What stopped the run is the error to show.
-            log.warning(f"Step {self.step} could not be saved. Is the disk full?")
+            log.warning(f"Step {self.steps_done} could not be saved. Is the disk full?")
         else:
-            log.info(f"Step {self.step} is saved in {path}. To go on, run the same command with --resume.")
+            log.info(f"Step {self.steps_done} is saved in {path}. To go on, run the same command with --resume.")

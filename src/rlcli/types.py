@@ -1,11 +1,18 @@
-"""The data that flows through a step: Prompt -> Rollout -> Group -> Batch."""
+"""The data of a step, in the order in which it is made.
+
+Task --play--> Episode --score--> Group --credit--> Sample --learner--> new weights
+"""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:  # Reward workers import this file, and start faster without numpy.
+    from numpy.typing import NDArray
 
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
-FinishReason = Literal["stop", "length"]
+Observations = dict[str, list[float]]  # By name, values whose mean over a step becomes a metric.
+StopReason = Literal["stop", "length", "max_tool_calls"]  # `stop` is an end token or a stop string.
 
 
 @dataclass(frozen=True)
@@ -36,63 +43,142 @@ class ModelInput:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Completion:
+    """All that a sampler returns."""
+
     ids: list[int]
-    content: str | list[Message]  # As the dataset has it, before any chat template.
-    columns: dict[str, Any] = field(default_factory=dict)
-    origin: str = ""  # The dataset and row, for messages.
+    logprobs: list[float] | None  # None, or NaN for one token, where they cannot be compared with the trainer's.
+    stop_reason: StopReason
+    policy_version: int = 0  # The steps that the sampler's weights had been trained for.
+    candidates: list[list[int]] | None = None  # After top-k or top-p, the tokens that each log-prob is normalised over.
+
+
+@dataclass(frozen=True)
+class Turn:
+    context: ModelInput
+    completion: Completion
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """Turns of which each goes on from the last, token for token, so that one forward pass scores them all."""
+
+    turns: list[Turn]
+
+    @property
+    def prompt(self) -> ModelInput:
+        return self.turns[0].context
+
+    @property
+    def ids(self) -> list[int]:
+        """All that follows the prompt, with what tools wrote."""
+        last = self.turns[-1]
+        return last.context.ids[len(self.prompt.ids) :] + last.completion.ids
+
+    @property
+    def loss_mask(self) -> list[int]:
+        """1 for each of `ids` that the model sampled."""
+        mask: list[int] = []
+        for turn in self.turns:
+            mask += [0] * (len(turn.context.ids) - len(self.prompt.ids) - len(mask))
+            mask += [1] * len(turn.completion.ids)
+        return mask
+
+    def is_continued_by(self, turn: Turn) -> bool:
+        so_far = self.prompt.ids + self.ids
+        return turn.context.ids[: len(so_far)] == so_far and turn.context.images == self.prompt.images
 
 
 @dataclass
-class Rollout:
-    """One completion. The blocks are filled in by the sampler, by tools, by scoring and by credit assignment."""
+class Episode:
+    """One attempt at a task."""
 
-    ids: list[int]
-    sampler_logprobs: list[float] | None  # None, or NaN for a token, where the trainer has no equivalent.
-    finish_reason: FinishReason
-    policy_version: int = 0  # Steps that the weights had been trained for when it began.
-    candidates: list[list[int]] | None = None  # If the log-probs are of a cut distribution, what each token beat.
+    turns: list[Turn]
+    stop_reason: StopReason
+    text: str = ""  # All that follows the prompt.
+    messages: list[Message] | None = None  # The same as a conversation, if the model was offered tools.
+    observations: Observations = field(default_factory=dict)
 
-    loss_mask: list[int] | None = None  # 0 for the tokens that tools wrote.
-    messages: list[Message] | None = None
-
-    text: str = ""
+    # Scoring fills these in, and credit the last.
     rewards: dict[str, float | None] = field(default_factory=dict)
     total_reward: float | None = None
-    extra: dict[str, Any] = field(default_factory=dict)  # From `log_extra`.
-
+    extra: dict[str, Any] = field(default_factory=dict)  # From a reward's `log_extra`.
     advantage: float = 0.0
-    token_advantages: list[float] | None = None  # If they differ from `advantage`.
-    minibatch: int = 0
-    token_weight: float = 0.0  # Each token's share of its update's loss. 0 masks the completion.
 
     @property
     def sampled_length(self) -> int:
-        return sum(self.loss_mask) if self.loss_mask else len(self.ids)
+        return sum(len(turn.completion.ids) for turn in self.turns)
+
+    @property
+    def policy_version(self) -> int:
+        return self.turns[0].completion.policy_version
+
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        """There is more than one only if a turn's context rewrites what came before."""
+        sequences: list[TokenSequence] = []
+        for turn in self.turns:
+            if sequences and sequences[-1].is_continued_by(turn):
+                sequences[-1].turns.append(turn)
+            else:
+                sequences.append(TokenSequence([turn]))
+        return sequences
 
 
 @dataclass
 class Group:
-    """The completions of one prompt, which are compared with each other."""
+    """The episodes of one task, which are compared with each other."""
 
-    prompt: Prompt
-    rollouts: list[Rollout]
+    task: Task
+    episodes: list[Episode] = field(default_factory=list)  # Empty until all of them have ended.
     seed: int = 0  # Of its samples and its rewards.
-    has_signal: bool = False
+    place: int = 0  # In the run's stream of tasks, or in the evaluation set.
+    number: int = 0  # Among the groups that were started with it. Rewards get this as `group_id`.
+    steps_done: int = 0  # When it was started.
+    is_scored: bool = False
+    observations: Observations = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def has_signal(self) -> bool:
+        return any(episode.advantage for episode in self.episodes)
 
 
 @dataclass
 class Batch:
-    """The scored groups of one step or evaluation, and what was measured while making them."""
+    """The scored groups of one step or evaluation, and what was measured while they were made."""
 
     groups: list[Group]
+    dropped: list[Group] = field(default_factory=list)  # Sampled, but left out for having no signal.
     metrics: Metrics = field(default_factory=dict)
-    dropped: list[Group] = field(default_factory=list)  # Sampled, but without signal.
 
     @property
-    def rollouts(self) -> list[Rollout]:
-        return [rollout for group in self.groups for rollout in group.rollouts]
+    def episodes(self) -> list[Episode]:
+        return [episode for group in self.groups for episode in group.episodes]
 
     @property
     def sampled(self) -> list[Group]:
         return self.groups + self.dropped
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All that the learner sees. Each array has a value for each of `ids`."""
+
+    prompt: ModelInput
+    ids: list[int]
+    group: int  # The samples of a group share the computation of their prompt.
+    is_sampled: "NDArray[Any]"  # False for what tools wrote.
+    weights: "NDArray[Any]"  # A token's share of its update's loss.
+    advantages: "NDArray[Any]"
+    sampler_logprobs: "NDArray[Any]"  # NaN where the sampler gave none.
+    is_off_policy: "NDArray[Any]"  # Such a token is weighted by an importance ratio.
+    candidates: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """The samples of one update of the weights."""
+
+    samples: list[Sample]
+    episodes: int

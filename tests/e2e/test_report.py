@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
 from rlcli.cli import app
-from rlcli.commands.build import open_trainer
+from rlcli.commands.train import open_trainer
 from rlcli.reporting import report
 from tests.support.runs import Project, read_jsonl, write_jsonl
 

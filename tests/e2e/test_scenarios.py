@@ -1,4 +1,4 @@
-"""An Axolotl GDPO config in five variations, on SmolLM2-135M with real vLLM.
+"""An Axolotl GDPO config in six variations, on SmolLM2-135M with real vLLM.
 
 By default the completions are short and the runs share one server. With RLCLI_TEST_GSM8K set to a folder that holds
 GSM8K's train.jsonl, each runs at full length on that data, and starts its own server.
@@ -43,7 +43,7 @@ def common_flags(tmp_path_factory):
     keys = {"vllm.executable": EXECUTABLE, "datasets.0.path": REAL_DATA or write_word_problems(folder / "problems")}
     flags = as_flags(keys | ({} if REAL_DATA else {"trl.max_completion_length": 8}))
     with nullcontext() if REAL_DATA else running(folder / "serve.log", "vllm-serve", CONFIG, *flags):
-        wait_for(lambda: REAL_DATA or registry.listings())
+        wait_for(lambda: REAL_DATA or registry.records())
         yield flags
 
 
@@ -66,13 +66,11 @@ def test_a_scenario_trains_with_gdpos_advantages_and_a_sampler_in_sync(name, com
     flags = [*common_flags, *as_flags(keys | {"trl.reward_weights": weights, "output_dir": tmp_path})]
     launch = "--num-processes", processes, "--main-process-port", network.free_port()
     result = run_command("train", CONFIG, *launch, *flags, timeout=3600)
-    print(result.stdout)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     assert ("`format_reward` gives every completion the same score" in result.stdout) == (len(weights) > 1)
     assert ("`safety_reward` fails on lists of messages" in result.stdout) == (len(weights) == 3)
 
     metrics, rollouts = read_jsonl(tmp_path / "metrics.jsonl"), read_jsonl(tmp_path / "rollouts.jsonl")
-    print([(row["sampler/logprob_gap"], row["completions/mean_length"]) for row in metrics])
     assert [row["step"] for row in metrics] == [1, 2, 3]
     assert max(row[key] for row in metrics for key in ("sampler/logprob_gap", "sampler/probe_gap")) < 1e-3
     rewards = np.reshape([list(row["rewards"].values()) for row in rollouts], (3, prompts, 4, len(weights)))

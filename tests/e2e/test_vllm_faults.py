@@ -115,10 +115,10 @@ def test_a_missing_vllm_is_named_with_the_ways_on(project, monkeypatch):
     assert "vllm" not in sys.modules
 
 
-def test_a_request_that_a_dying_server_leaves_hanging_is_given_up_at_once(monkeypatch):
+def test_a_request_that_a_dying_server_leaves_hanging_is_given_up_at_once(monkeypatch, loop):
     monkeypatch.setattr(client, "HEALTH_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
-        ours = client.VllmClient(ServerRecord(*listener.getsockname()), timeout=600)
+        ours = client.VllmClient(ServerRecord(*listener.getsockname()), timeout=600, loop=loop)
         request = threads.submit(ours.post, "/v1/load_lora_adapter")
         with listener.accept()[0]:
             listener.close()

@@ -9,12 +9,11 @@ import pytest
 
 from rlcli.planning.gpus import parse_gpus
 from rlcli.planning.planner import plan_devices
-from rlcli.sampling.vllm.command import ServeCommand
 from rlcli.sampling.vllm.registry import ServerRecord
 from tests.support.batches import LORA, make_config
 from tests.support.models import workload
 from tests.support.runs import ROOT
-from tests.support.vllm import EXECUTABLE, needs_vllm
+from tests.support.vllm import EXECUTABLE, needs_vllm, serve_command
 
 pytestmark = needs_vllm
 
@@ -116,6 +115,6 @@ def test_vllm_accepts_the_command_lines_for_gpus():
     config, commands = make_config(trl={"vllm_enable_sleep_mode": True}, **LORA), []
     for gpus in map(parse_gpus, ["1xH100", "2xH100"]):
         plan = plan_devices(workload("Qwen3-4B", config, gpus), gpus).server
-        commands.append(ServeCommand("vllm", config, ServerRecord("127.0.0.1", 1, "m"), plan, max_model_len=None))
+        commands.append(serve_command(config, ServerRecord("127.0.0.1", 1, "m"), plan))
     parsed = in_vllms_environment(PARSE, json.dumps([command.arguments[1:] for command in commands]))
     assert parsed == [[True, None], [False, "nccl"]]

@@ -41,7 +41,7 @@ def test_runs_side_by_side_stay_in_sync_and_leave_nothing_behind_however_they_en
         for process, log in runs.values():
             wait_for_text(process, log, "step     4/")
 
-        ports = {listing.port for listing in registry.listings()}
+        ports = {record.port for record in registry.records()}
         assert len(ports) == 3
         assert {httpx.post(f"http://127.0.0.1:{port}/collective_rpc").status_code for port in ports} == {401}
         for number, (process, log) in runs.items():
@@ -53,7 +53,7 @@ def test_runs_side_by_side_stay_in_sync_and_leave_nothing_behind_however_they_en
             metrics = read_jsonl(project.folder / number.name / "metrics.jsonl")[:4]
             assert largest_gap(metrics) < 1e-3
             assert metrics[-1]["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
-    assert registry.listings() == []
+    assert registry.records() == []
 
 
 @pytest.mark.parametrize("lag", [0, 1])

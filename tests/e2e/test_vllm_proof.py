@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import rlcli
-from rlcli.commands.build import open_trainer
+from rlcli.commands.train import open_trainer
 from rlcli.system import network
 from tests.support.batches import LORA
 from tests.support.processes import running, wait_for, wait_for_text

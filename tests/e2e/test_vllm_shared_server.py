@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import stat
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -15,16 +14,15 @@ from typer.testing import CliRunner
 
 import rlcli
 from rlcli.cli import app
-from rlcli.commands.build import open_trainer
-from rlcli.sampling.protocol import Request
+from rlcli.commands.train import open_trainer
 from rlcli.sampling.vllm import registry, transfer
-from rlcli.sampling.vllm.client import Completion, VllmClient
+from rlcli.sampling.vllm.client import VllmClient
 from rlcli.system import network
-from tests.support.batches import LORA, perturb
+from tests.support.batches import LORA, perturb, requests_for
 from tests.support.plain import load_plain, plain_logprobs
 from tests.support.processes import assert_all_end, descendants, running, wait_for, wait_for_text
 from tests.support.runs import Project, read_jsonl, run_command, write_jsonl
-from tests.support.tiny import make_tokenizer
+from tests.support.samplers import start_generating
 from tests.support.tool_use import TOOLS, call, scripted
 from tests.support.vllm import MODEL_SHAPE, USE_VLLM, as_flags, needs_vllm
 
@@ -54,7 +52,7 @@ def server(tmp_path_factory, tiny_model):
         *as_flags(USE_VLLM | LORA | IN_FLIGHT),
     )
     with running(log, *command, env=os.environ | {"RLCLI_VLLM_TOKEN": TOKEN}) as process:
-        wait_for(registry.listings)
+        wait_for(registry.records)
         http = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers={"Authorization": f"Bearer {TOKEN}"})
         yield SimpleNamespace(process=process, port=port, log=log, http=http)
 
@@ -160,17 +158,17 @@ def test_with_lag_every_prompt_is_trained_once_although_the_run_is_killed(ready,
 def test_weights_change_under_a_running_request_whose_cache_serves_no_later_one(ready, project):
     keys = USE_VLLM | {"rollout.async_steps": 1, "rollout.inflight_updates": True, "trl.max_completion_length": 200}
     prompt = list(range(20, 70))
-    with open_trainer(project.config(keys)) as trainer, ThreadPoolExecutor() as threads:
+    with open_trainer(project.config(keys)) as trainer:
         perturb(trainer.learner.policy)
-        trainer.exporter.save(project.folder / "new")
-        running_request = threads.submit(trainer.sampler.concurrently, [Request(prompt, 64, seed=0)])
+        trainer.exporter.save_merged(project.folder / "new")
+        running_request = start_generating(trainer, requests_for(prompt, 64, seed=0, shared_by=64))
         wait_for(lambda: re.search(r"^vllm:num_requests_running\S* [1-9]", ready.http.get("/metrics").text, re.M))
         trainer.sampler.sync(1)
-        [[later]] = trainer.sampler.sample([Request(prompt, 1, seed=0, max_tokens=4)])
-        longest = max(running_request.result()[0], key=lambda rollout: len(rollout.ids))
+        [later] = start_generating(trainer, requests_for(prompt, 1, seed=0, max_tokens=4)).result()
+        longest = max(running_request.result(), key=lambda rollout: len(rollout.ids))
 
     def gaps(folder, rollout):
-        return (plain_logprobs(load_plain(folder), prompt, rollout.ids) - torch.tensor(rollout.sampler_logprobs)).abs()
+        return (plain_logprobs(load_plain(folder), prompt, rollout.ids) - torch.tensor(rollout.logprobs)).abs()
 
     from_old = gaps(project.config().base_model, longest)
     assert from_old[0] < 1e-3 < 0.05 < from_old[-20:].mean()
@@ -181,10 +179,8 @@ def test_weights_change_under_a_running_request_whose_cache_serves_no_later_one(
 def test_the_server_takes_the_next_turn_after_a_tool_from_the_same_tokens(ready, project):
     project.write("kit.py", TOOLS)
     keys = {"rollout.tools": ["kit.add"], "trl.num_generations": 2, "trl.max_completion_length": 120, "max_steps": 1}
-    script = scripted(make_tokenizer(), [[call("add", '{"a": 2, "b": 3}')], ["So " + call("add", '{"a": 1, "b": 1}')]])
-    with open_trainer(project.config(USE_VLLM | keys)) as trainer:
-        real = trainer.sampler.sample
-        trainer.sampler.sample = lambda requests: real(requests) if requests[0].max_tokens else script(requests)
+    script = scripted([[call("add", '{"a": 2, "b": 3}')], ["So " + call("add", '{"a": 1, "b": 1}')]])
+    with open_trainer(project.config(USE_VLLM | keys), wrap_sampler=script) as trainer:
         trainer.run()
     rows = project.read("rollouts")
     assert [row["messages"][1]["content"] for row in rows] == ["5", "2"] * 2
@@ -262,15 +258,15 @@ def test_the_prefix_cache_does_not_outlive_the_weights(ready, project, kind):
     with open_trainer(project.config(USE_VLLM | KINDS[kind])) as trainer:
         for version in range(3):
             trainer.sampler.sync(version)
-            trainer.sampler.sample([Request(prompt, 1, seed=0)])
+            start_generating(trainer, requests_for(prompt, 1, seed=0)).result()
             hits = cache_hits()
-            [[rollout]] = trainer.sampler.sample([Request(prompt, 1, seed=0)])
+            [rollout] = start_generating(trainer, requests_for(prompt, 1, seed=0)).result()
             assert wait_for(lambda hits=hits: cache_hits() > hits, 30), "the cache is not in use"
             assert len(adapters_on(ready)) == (kind == "lora")
 
-            trainer.exporter.save(project.folder / str(version))
+            trainer.exporter.save_merged(project.folder / str(version))
             expected = plain_logprobs(load_plain(project.folder / str(version)), prompt, rollout.ids)
-            torch.testing.assert_close(torch.tensor(rollout.sampler_logprobs), expected, atol=1e-3, rtol=0)
+            torch.testing.assert_close(torch.tensor(rollout.logprobs), expected, atol=1e-3, rtol=0)
             perturb(trainer.learner.policy, seed=version)
     assert adapters_on(ready) == []
 
@@ -314,7 +310,7 @@ def test_every_route_but_health_needs_the_token(ready, header):
 
 
 def test_an_unlisted_server_is_reached_by_address_with_the_token(ready, project, monkeypatch):
-    monkeypatch.setattr(registry, "listings", list)
+    monkeypatch.setattr(registry, "records", list)
     address = USE_VLLM | {"trl.vllm_server_host": "0.0.0.0", "trl.vllm_server_port": ready.port}
     with pytest.raises(rlcli.UserError, match="Set the same RLCLI_VLLM_TOKEN"):
         project.train(address)
@@ -346,13 +342,13 @@ def test_a_server_in_use_is_refused_until_its_run_is_killed(ready, project):
     assert adapters_on(ready) == []
 
 
-def test_a_server_that_hangs_meets_a_deadline(ready):
-    [listing] = registry.listings()
-    client = VllmClient(listing, timeout=2)
+def test_a_server_that_hangs_meets_a_deadline(ready, loop):
+    [record] = registry.records()
+    client = VllmClient(record, timeout=2, loop=loop)
     ready.http.post("/pause", params={"mode": "keep"}).raise_for_status()
     try:
         with pytest.raises(rlcli.RunError, match="made no token"):
-            client.complete([Completion({"prompt": [5, 6], "max_tokens": 2})], read=str)
+            loop.run(client.complete({"prompt": [5, 6], "max_tokens": 2}))
     finally:
         ready.http.post("/resume").raise_for_status()
 
@@ -366,4 +362,4 @@ def test_when_the_server_is_stopped_the_run_fails_with_its_log(ready, project):
         with pytest.raises(rlcli.RunError, match=r"(?s)did not answer.*The end of .*log:.*APIServer"):
             trainer.train_step()
     assert_all_end(processes)
-    assert registry.listings() == []
+    assert registry.records() == []

@@ -1,19 +1,23 @@
-"""Fixed rollouts, and a learner to give them to."""
+"""Fixed episodes, and a learner to give them to."""
 
 import random
+from dataclasses import replace
 
 import torch
 
+from rlcli.config import resolve
 from rlcli.config.loading import parse_config
 from rlcli.config.schedule import make_schedule
 from rlcli.models.hardware import Hardware
 from rlcli.models.loading import load_policy
 from rlcli.parallel.sharding import fill, full_tensor
 from rlcli.parallel.world import World
-from rlcli.rollout.credit import assign_credit
+from rlcli.rollout.credit import assign_advantages, make_minibatches
+from rlcli.sampling.builtin.batch import BatchSampler
+from rlcli.sampling.protocol import Request
 from rlcli.training.learner import Learner
 from rlcli.training.optimizer import Optimizer
-from rlcli.types import Batch, Group, Prompt, Rollout
+from rlcli.types import Batch, Completion, Episode, Group, ModelInput, Task, Turn
 from tests.support.plain import flat
 from tests.support.tiny import EOS, VOCABULARY
 
@@ -29,13 +33,40 @@ def make_config(model="unused", trl=None, **keys):
 
 
 def make_policy(config, hardware=CPU, world=None):
-    return load_policy(config, VOCABULARY, hardware, world or World())
+    return load_policy(resolve.model_spec(config), VOCABULARY, hardware, world or World())
 
 
-def make_learner(config, hardware=CPU, world=None):
-    policy = make_policy(config, hardware, world)
-    optimizer = Optimizer(policy, config, make_schedule(config, rows=100))
-    return Learner(policy, optimizer, config, config.pack_length or 512)
+def make_learner(config, hardware=CPU, world=None, policy=None):
+    """It remembers its config's `credit`, with which `learn` turns a batch into samples."""
+    policy = policy or make_policy(config, hardware, world)
+    optimizer = Optimizer(policy, resolve.optimizer_spec(config), make_schedule(config, rows=100))
+    learner = Learner(policy, optimizer, resolve.learner_spec(config, config.pack_length or 512))
+    learner.credit = resolve.credit_spec(config)
+    return learner
+
+
+def make_sampler(policy, config, decoder, budget=None):
+    return BatchSampler(policy, resolve.sampling_spec(config), decoder, resolve.model_spec(config).sharding, budget)
+
+
+def requests_for(prompt, count, seed, **options):
+    """A group's first turn."""
+    return [Request(ModelInput(prompt), seed, number, group=seed, **options) for number in range(count)]
+
+
+def make_episode(prompt, ids, stop_reason="stop", logprobs=None, **fields):
+    return Episode([Turn(ModelInput(prompt), Completion(ids, logprobs, stop_reason))], stop_reason, **fields)
+
+
+def tokens_of(episode):
+    """Its prompt and its completion."""
+    [sequence] = episode.sequences
+    return sequence.prompt.ids, sequence.ids
+
+
+def change_completion(episode, **changes):
+    [turn] = episode.turns
+    episode.turns = [replace(turn, completion=replace(turn.completion, **changes))]
 
 
 def make_batch(rewards, config=None, seed=0):
@@ -45,18 +76,26 @@ def make_batch(rewards, config=None, seed=0):
     def tokens(low, high):
         return [generator.randrange(2, VOCABULARY) for _ in range(generator.randint(low, high))]
 
-    groups = []
+    batch = Batch([])
     for group_rewards in rewards:
-        rollouts = [Rollout([*tokens(0, 12), EOS], None, "stop") for _ in group_rewards[1:]]
-        rollouts.append(Rollout(tokens(16, 16), None, "length"))
-        for rollout, values in zip(rollouts, group_rewards, strict=True):
+        completions = [([*tokens(0, 12), EOS], "stop") for _ in group_rewards[1:]] + [(tokens(16, 16), "length")]
+        prompt, group = tokens(1, 14), Group(Task("a prompt"))
+        for completion, values in zip(completions, group_rewards, strict=True):
             values = values if isinstance(values, tuple) else (values,)
-            rollout.rewards = {f"reward{k}": value for k, value in enumerate(values)}
-        groups.append(Group(Prompt(tokens(1, 14), "a prompt"), rollouts))
-    batch = Batch(groups)
+            named = {f"reward{k}": value for k, value in enumerate(values)}
+            group.episodes.append(make_episode(prompt, *completion, rewards=named))
+        batch.groups.append(group)
     if config:
-        assign_credit(batch, config)
+        assign_advantages(batch.groups, resolve.credit_spec(config))
     return batch
+
+
+def minibatches_of(batch, config):
+    return make_minibatches(batch, resolve.credit_spec(config), steps_done=0)
+
+
+def learn(learner, batch, step=1):
+    return learner.update(make_minibatches(batch, learner.credit, steps_done=0), step)
 
 
 def trained_weights(model):
@@ -65,7 +104,7 @@ def trained_weights(model):
 
 def weight_change(learner, batch):
     before = trained_weights(learner.policy)
-    metrics = learner.update(batch, step=1)
+    metrics = learn(learner, batch)
     return trained_weights(learner.policy) - before, metrics
 
 

@@ -4,7 +4,7 @@ import os
 
 import ledger  # From tests/support/in_vllm, which must be on the path.
 
-from rlcli.commands import build as builder
+from rlcli.commands import build
 from rlcli.models.hardware import Hardware
 from rlcli.planning.gpus import parse_gpus
 from rlcli.training.learner import Learner
@@ -25,7 +25,7 @@ def install(patch):
     for module in ("rlcli.commands.devices", "rlcli.planning.gpus"):
         patch.setattr(f"{module}.visible_gpus", lambda: gpus)
     patch.setattr(Hardware, "memory_bytes", 1)  # So that it rehearses, as on a GPU.
-    patch.setattr(builder, "load_policy", booking("load", RESIDENT, builder.load_policy))
+    patch.setattr(build, "load_policy", booking("load", RESIDENT, build.load_policy))
     # Torch's allocator keeps its peak until the cache is emptied.
     patch.setattr(Learner, "rehearse", booking("rehearse", PEAK, Learner.rehearse))
     patch.setattr(Learner, "update", booking("update", PEAK, Learner.update))

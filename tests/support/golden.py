@@ -11,6 +11,12 @@ from safetensors.torch import load_file
 GOLDEN = Path(__file__).parents[1] / "stored/golden"
 ROUNDING = 1e-5
 TIMES_AND_RATES = ("time/", "tokens_per")
+# Under active sampling the release averaged these over calls of unequal size, some of which belonged to other steps.
+# They are now means over the step's own groups, which tests/unit/test_stream.py works out by hand.
+CORRECTED = {
+    "active-ahead": ("guessed", "scored_after_step"),
+    "controls": ("tools/call_frequency", "tools/failure_frequency"),
+}
 
 
 def copy_project(destination):
@@ -40,6 +46,9 @@ def differences(actual, stored, place):
 def assert_same_log(output, name, log):
     actual, stored = read_rows(output / log), read_rows(GOLDEN / "finished" / name / log)
     assert len(actual) == len(stored) > 0
+    for row, old in zip(actual, stored, strict=True):
+        if log == "metrics.jsonl":
+            old.update({key: row[key] for key in CORRECTED.get(name, ())})
     found = list(differences(actual, stored, log))
     assert not found, "\n".join(found[:30])
 

@@ -12,7 +12,6 @@ from rlcli.models.rows import Segment, build_row
 from rlcli.models.weights import checkpoint_weights
 from rlcli.parallel.sharding import local
 from rlcli.parallel.world import World
-from rlcli.rollout.credit import assign_credit
 from tests.support.batches import make_batch, make_config, make_learner, perturb, weight_change
 from tests.support.plain import flat
 
@@ -31,10 +30,9 @@ def run_case(keys, processes, unmasked=None, dtype="float32"):
     for name, layer in policy.named_modules():
         if name.endswith("mlp.gate"):
             layer.register_forward_pre_hook(lambda router, _: router_dtypes.add(str(router.weight.dtype)))
-    batch = make_batch(REWARDS)
-    for rollout in batch.rollouts[unmasked:] if unmasked is not None else []:
-        rollout.finish_reason = "length"
-    assign_credit(batch, config)
+    batch = make_batch(REWARDS, config)
+    for episode in batch.episodes[unmasked:] if unmasked is not None else []:
+        episode.stop_reason = "length"
 
     completions = [list(range(9, 9 + length)) for length in (5, 17, 33)][: 3 if policy.shares_prompts else 1]
     logprobs = policy.logprobs(build_row([Segment([3, 4], completions)], torch.device("cpu")), 1.0)

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 from rlcli.commands.devices import describe_run
 from rlcli.config.layout import make_layout
+from rlcli.config.resolve import model_spec
 from rlcli.planning.model_size import measure_model
 
 _sizes = {}
@@ -50,7 +51,7 @@ def folder_of(name, parent):
 def size_of(name, config):
     key = name, bool(config.adapter) and config.lora_r
     if key not in _sizes:
-        _sizes[key] = measure_model(config, AutoConfig.for_model(**PUBLISHED[name]))
+        _sizes[key] = measure_model(model_spec(config), AutoConfig.for_model(**PUBLISHED[name]))
     return _sizes[key]
 
 

@@ -1,35 +1,53 @@
 """Score fixed completions with rewards written as source text."""
 
-from rlcli.config.schedule import make_schedule
-from rlcli.rewards.scoring import open_scorer
+import asyncio
+from contextlib import closing
+
+from rlcli.config.resolve import rewards_spec
+from rlcli.reporting.metrics import batch_metrics
+from rlcli.rewards.scoring import Scorer
 from rlcli.rewards.trial import check_rewards
 from rlcli.system.errors import Problems
-from rlcli.types import Group, Prompt, Rollout
+from rlcli.system.event_loop import EventLoop
+from rlcli.types import Batch, Group, Task
+from tests.support.batches import make_episode
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
 def score(project, rewards, keys=None, content="Hi", source=None):
-    """Eight completions in two groups. Returns them and what the functions logged."""
+    """Eight completions in two groups. Returns them and their metrics."""
     if source:
         project.write("judge.py", source)
     config = project.config({"trl.reward_funcs": rewards} | (keys or {}))
     groups = [
         Group(
-            Prompt([1], content, {"answer": n}, f"row {n}"),
-            [Rollout([i], None, "stop", text=f"t{i}") for i in range(4)],
+            Task(content, {"answer": n + 1}, f"row {n + 1}"),
+            [make_episode([1], [i], text=f"t{i}") for i in range(4)],
             seed=10 * n,
+            number=n,
+            steps_done=1,
         )
-        for n in (1, 2)
+        for n in range(2)
     ]
-    problems = Problems(config._origin.locate)
-    loaded = check_rewards(config, [], 0, problems)
+    spec, problems = rewards_spec(config), Problems(config._origin.locate)
+    loaded = check_rewards(spec, {}, 4, 0, problems)
     problems.raise_any()
-    with open_scorer(config, loaded, make_schedule(config, rows=8)) as scorer:
-        logged = scorer.score(groups, steps_done=1)
-    return [rollout for group in groups for rollout in group.rollouts], logged
+
+    async def score_all():
+        await scorer.load()
+        await asyncio.gather(*(scorer.score(groups[call], asyncio.sleep(0)) for call in scorer.calls(groups)))
+
+    with closing(EventLoop()) as loop:
+        scorer = Scorer(spec, loaded, loop, groups_per_step=2, total_steps=config.max_steps)
+        try:
+            loop.wait_for(loop.submit(score_all()))
+        finally:
+            loop.cancel_all()
+            loop.run(scorer.close())
+    return Batch(groups).episodes, batch_metrics(Batch(groups))
 
 
 def scores(*arguments, **options):
     """The first reward's."""
-    return [next(iter(rollout.rewards.values())) for rollout in score(*arguments, **options)[0]]
+    return [next(iter(episode.rewards.values())) for episode in score(*arguments, **options)[0]]

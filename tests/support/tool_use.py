@@ -1,9 +1,12 @@
 """A random model never writes a tool call, so tests give it the turns to take."""
 
+import asyncio
 import math
+from functools import partial
 
-from rlcli.types import Rollout
-from tests.support.tiny import EOS
+from rlcli.types import Completion
+from tests.support.samplers import Wrapped
+from tests.support.tiny import EOS, make_tokenizer
 
 TOOLS = """
 import asyncio, os
@@ -34,26 +37,25 @@ def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def scripted(tokenizer, scripts):
-    """A `sample` whose completion number n says `scripts[n]`, one entry per turn."""
-    said = {}
+class Scripted(Wrapped):
+    """Episode number n of every group says `scripts[n]`, one entry per turn. Then the real sampler takes over."""
 
-    def turn(context, number, index):
-        text = scripts[number][index]
-        is_ended = not text.endswith("</tool_call>")
-        ids = tokenizer.encode(text, add_special_tokens=False) + [EOS] * is_ended
-        said[tuple(context + ids)] = number, index + 1
-        return Rollout(ids, [math.nan] * len(ids), "stop")
+    def __init__(self, sampler, scripts, tokenizer=None):
+        super().__init__(sampler)
+        self._scripts = scripts
+        self._tokenizer = tokenizer or make_tokenizer()
+        self._turns_left = {}  # By the task that plays the episode.
 
-    def sample(requests):
-        groups = []
-        for request in requests:
-            context = request.prompt_ids
-            if request.max_tokens is None:
-                groups.append([turn(context, number, 0) for number in range(request.count)])
-            else:
-                before = max((ids for ids in said if tuple(context[: len(ids)]) == ids), key=len)
-                groups.append([turn(context, *said[before])])
-        return groups
+    async def generate(self, request):
+        turns = self._turns_left.setdefault(asyncio.current_task(), list(self._scripts[request.number]))
+        if not turns:
+            return await self.sampler.generate(request)
+        text = turns.pop(0)
+        is_ended = not text.endswith(("</tool_call>", "<|im_end|>"))
+        ids = self._tokenizer.encode(text, add_special_tokens=False) + [EOS] * is_ended
+        return Completion(ids, [math.nan] * len(ids), "stop")
 
-    return sample
+
+def scripted(scripts, tokenizer=None):
+    """For `open_trainer`'s `wrap_sampler`."""
+    return partial(Scripted, scripts=scripts, tokenizer=tokenizer)

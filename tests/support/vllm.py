@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from rlcli.config.resolve import model_spec, server_spec
+from rlcli.sampling.vllm.command import ServeCommand
 from tests.support.runs import ROOT
 
 EXECUTABLE = ROOT / ".venv-vllm/bin/vllm"
@@ -24,3 +26,11 @@ USE_VLLM = {"trl.use_vllm": True, "vllm.executable": str(EXECUTABLE), "vllm.enab
 
 def as_flags(overrides):
     return [f"--{key}={value}" for key, value in overrides.items()]
+
+
+def server_of(config):
+    return server_spec(config, model_spec(config))
+
+
+def serve_command(config, record, plan, context_length=None, executable="vllm"):
+    return ServeCommand(executable, server_of(config), model_spec(config), record, plan, context_length)

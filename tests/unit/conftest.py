@@ -1,10 +1,8 @@
-import tempfile
-from pathlib import Path
-
 import pytest
 
-from rlcli.config.resolve import tokenizer_spec
-from rlcli.data.prompts import load_prompts
+from rlcli.config.resolve import data_spec, tokenizer_spec
+from rlcli.data.renderer import Renderer
+from rlcli.data.tasks import load_tasks
 from rlcli.data.tokenizer import load_tokenizer
 
 
@@ -16,13 +14,25 @@ def project(project):
 
 
 @pytest.fixture
-def load(project):
-    """The prompts of the given datasets, and the held-out ones if there are any."""
+def load_sets(project):
+    """The training and evaluation TaskSets of the given datasets."""
 
-    def load(*sources, context=256, **keys):
+    def load_sets(*sources, context=256, **keys):
         config = project.config({"datasets": list(sources) or [{"path": "data.jsonl"}], **keys})
-        sets = load_prompts(config, load_tokenizer(tokenizer_spec(config)), context, Path(tempfile.mkdtemp()))
-        training, evaluation = ([prompts[i] for i in range(len(prompts))] if prompts else None for prompts in sets)
-        return (training, evaluation) if evaluation else training
+        renderer = Renderer(load_tokenizer(tokenizer_spec(config)), config.trl.chat_template_kwargs)
+        return load_tasks(data_spec(config), renderer, context)
+
+    return load_sets
+
+
+@pytest.fixture
+def load(load_sets):
+    """The tasks of the given datasets as a list, and the held-out ones if there are any."""
+
+    def load(*sources, **keys):
+        training, evaluation = load_sets(*sources, **keys)
+        if evaluation:
+            return list(training), list(evaluation)
+        return list(training)
 
     return load

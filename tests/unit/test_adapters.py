@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 
 import rlcli
 from rlcli.cli import app
-from rlcli.commands.build import open_trainer
+from rlcli.commands.train import open_trainer
 from rlcli.models import weights
 from rlcli.models.gathered import GatheredPolicy
 from rlcli.models.rows import Segment, build_row
 from rlcli.storage import hub
-from tests.support.batches import CPU, LORA, make_batch, make_config, make_learner, make_policy, trained_weights
+from tests.support.batches import CPU, LORA, learn, make_batch, make_config, make_learner, make_policy, trained_weights
 from tests.support.plain import flat, gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.runs import read_jsonl, saved_weights
 
@@ -116,9 +116,9 @@ def test_the_reference_moves_towards_the_policy_at_its_interval(keys, tiny_model
     config = make_config(tiny_model(), trl, **keys)
     learner, batch = make_learner(config), make_batch([[0, 1, 0, 1]], config)
     start = trained_weights(learner.policy)
-    learner.update(batch, step=1)
+    learn(learner, batch)
     assert torch.equal(flat(learner.reference.weights.values()), start)
-    learner.update(batch, step=2)
+    learn(learner, batch, step=2)
     expected = 0.25 * trained_weights(learner.policy) + 0.75 * start
     torch.testing.assert_close(flat(learner.reference.weights.values()), expected)
 

@@ -8,7 +8,16 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from trl import GRPOConfig, GRPOTrainer
 
-from tests.support.batches import LORA, make_batch, make_config, make_learner, perturb, trained_weights, weight_change
+from tests.support.batches import (
+    LORA,
+    make_batch,
+    make_config,
+    make_learner,
+    perturb,
+    tokens_of,
+    trained_weights,
+    weight_change,
+)
 from tests.support.plain import load_plain, relative_error
 from tests.support.tiny import make_tokenizer
 
@@ -27,12 +36,16 @@ MISSING = [
 
 def trl_update(config, batch, weights, folder):
     """TRL's advantages, change in the weights and log, starting from rlcli's trained weights."""
-    trl, rollouts = config.trl, batch.rollouts
+    trl, rollouts = config.trl, batch.episodes
     micro_batch = len(rollouts) if trl.loss_type == "bnpo" or trl.entropy_coef else 2
 
     def fixed_rollouts(prompts, trainer):
-        prompt_ids = [group.prompt.ids for group in batch.groups for _ in group.rollouts]
-        return {"prompt_ids": prompt_ids, "completion_ids": [r.ids for r in rollouts], "logprobs": None}
+        prompt_ids = [tokens_of(episode)[0] for episode in rollouts]
+        return {
+            "prompt_ids": prompt_ids,
+            "completion_ids": [tokens_of(episode)[1] for episode in rollouts],
+            "logprobs": None,
+        }
 
     def first(**kwargs):
         return [rollout.rewards["reward0"] for rollout in rollouts]
@@ -46,7 +59,7 @@ def trl_update(config, batch, weights, folder):
     arguments = GRPOConfig(
         output_dir=str(folder),
         multi_objective_aggregation="normalize_then_sum" if config.rl == "gdpo" else "sum_then_normalize",
-        num_generations=len(batch.groups[0].rollouts),
+        num_generations=len(batch.groups[0].episodes),
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=len(rollouts) // micro_batch,
         max_steps=trl.num_iterations,
@@ -93,7 +106,7 @@ def compare(tiny_model, tmp_path, monkeypatch):
         perturb(learner.policy)
         advantages, expected, logged = trl_update(config, batch, trained_weights(learner.policy), tmp_path)
         change, metrics = weight_change(learner, batch)
-        assert [rollout.advantage for rollout in batch.rollouts] == pytest.approx(advantages, rel=1e-4, abs=1e-6)
+        assert [rollout.advantage for rollout in batch.episodes] == pytest.approx(advantages, rel=1e-4, abs=1e-6)
         assert relative_error(change, expected) < 1e-4
         return metrics, logged
 

@@ -8,10 +8,18 @@ from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import onednn
 from rlcli.models.attention import LayerOptions
 from rlcli.models.hardware import Hardware
-from rlcli.sampling.builtin.batch import BuiltinSampler
 from rlcli.sampling.builtin.runners import SharedPromptRunner, _LayerCache
-from rlcli.sampling.protocol import Request
-from tests.support.batches import LORA, make_batch, make_config, make_learner, make_policy, perturb, weight_change
+from tests.support.batches import (
+    LORA,
+    make_batch,
+    make_config,
+    make_learner,
+    make_policy,
+    make_sampler,
+    perturb,
+    requests_for,
+    weight_change,
+)
 from tests.support.plain import relative_error
 from tests.support.runs import saved_weights
 from tests.support.tiny import make_tokenizer
@@ -41,14 +49,14 @@ def test_a_run_in_bfloat16_keeps_float32_weights_and_resumes_to_the_same_bits(pr
 
 def test_the_built_in_sampler_does_not_round_attention_scores(tiny_model):
     """With a large bias on all keys, as Qwen2 has, bfloat16 scores would lose the differences between the keys."""
-    decoder = SharedPromptRunner(make_policy(make_config(tiny_model()), BFLOAT16), [Request([1] * 9, 1, 0)], 1)
+    runner = SharedPromptRunner(make_policy(make_config(tiny_model()), BFLOAT16), [requests_for([1] * 9, 1, 0)], 1)
     torch.manual_seed(0)
     query, keys, values = (torch.randn(1, 2, length, 16).bfloat16() for length in (1, 10, 10))
     query[..., 0], keys[..., 0] = 40, 300
     own = [torch.empty(1, 2, 1, 16, dtype=torch.bfloat16) for _ in range(2)]
-    decoder._caches[None], decoder._length = _LayerCache(keys[:, :, :9], values[:, :, :9], *own), 1
+    runner._caches[None], runner._length = _LayerCache(keys[:, :, :9], values[:, :, :9], *own), 1
     with BFLOAT16.autocast():
-        output = decoder._attend(None, query[:, :, 0], keys[:, :, 9], values[:, :, 9], LayerOptions(0.3))
+        output = runner._attend(None, query[:, :, 0], keys[:, :, 9], values[:, :, 9], LayerOptions(0.3))
 
     expected = (query.double() @ keys.double().mT * 0.3).softmax(-1) @ values.double()
     assert relative_error(output, expected[:, :, 0]) < 0.01
@@ -60,9 +68,9 @@ def test_products_widened_to_float32_give_bfloat16s_own_update_and_samples(tiny_
     def samples_and_change():
         learner = make_learner(config, BFLOAT16)
         perturb(learner.policy)
-        sampler = BuiltinSampler(learner.policy, config.trl, CompletionDecoder(make_tokenizer(), [], []))
-        [[rollout]] = sampler.sample([Request([5, 6, 7], 1, seed=0, max_tokens=1)])
-        return rollout.sampler_logprobs, weight_change(learner, make_batch([[0, 1, 0, 3]], config))[0]
+        sampler = make_sampler(learner.policy, config, CompletionDecoder(make_tokenizer(), [], []))
+        [completion] = sampler.sample(requests_for([5, 6, 7], 1, seed=0, max_tokens=1))
+        return completion.logprobs, weight_change(learner, make_batch([[0, 1, 0, 3]], config))[0]
 
     logprobs, change = samples_and_change()
     monkeypatch.setattr(onednn, "HAS_BFLOAT16", False)

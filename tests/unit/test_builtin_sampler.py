@@ -2,35 +2,35 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from rlcli.config.resolve import sampling_spec
 from rlcli.data.renderer import CompletionDecoder
-from rlcli.sampling.builtin import batch as builtin
-from rlcli.sampling.builtin.batch import BuiltinSampler
+from rlcli.sampling.builtin import batch
 from rlcli.sampling.builtin.drawing import TokenDrawer
-from rlcli.sampling.protocol import Request
 from rlcli.system.errors import RunError
-from tests.support.batches import CPU, make_config, make_policy
+from tests.support import batches
+from tests.support.batches import CPU, make_config, make_policy, requests_for
 from tests.support.plain import load_plain
 from tests.support.tiny import make_tokenizer
 
-REQUESTS = [Request([40, 41, 42, 43, 44], 4, seed=1), Request([50, 51], 4, seed=2)]
+REQUESTS = requests_for([40, 41, 42, 43, 44], 4, seed=1) + requests_for([50, 51], 4, seed=2)
 PROBABILITIES = torch.tensor([0.05, 0.5, 0.0, 0.15, 0.3])
 
 
 def make_sampler(model, end_ids=range(30), stops=(), **trl):
     config = make_config(model, trl)
     policy = make_policy(config)
-    return BuiltinSampler(policy, config.trl, CompletionDecoder(make_tokenizer(), end_ids, stops)), policy
+    return batches.make_sampler(policy, config, CompletionDecoder(make_tokenizer(), end_ids, stops)), policy
 
 
-def ids_of(groups):
-    return [[rollout.ids for rollout in group] for group in groups]
+def ids_of(completions):
+    return [completion.ids for completion in completions]
 
 
 def test_prompts_are_prefilled_once_and_finished_rows_are_dropped(tiny_model):
     sampler, policy = make_sampler(tiny_model())
     tokens = []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
-    lengths = [len(rollout.ids) for group in sampler.sample(REQUESTS) for rollout in group]
+    lengths = list(map(len, ids_of(sampler.sample(REQUESTS))))
     assert len(set(lengths)) > 2
     assert tokens == [5 + 2, *(sum(length > done for length in lengths) for done in range(1, max(lengths)))]
 
@@ -38,27 +38,27 @@ def test_prompts_are_prefilled_once_and_finished_rows_are_dropped(tiny_model):
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(tiny_model, monkeypatch):
     sampler, _ = make_sampler(tiny_model())
     together = ids_of(sampler.sample(REQUESTS))
-    assert ids_of(sampler.sample([Request([50, 51], 2, seed=2)])) == [together[1][:2]]
-    assert ids_of(sampler.sample([Request([50, 51], 4, seed=3)])) != [together[1]]
-    monkeypatch.setattr(builtin, "MAX_COMPLETIONS_AT_ONCE", 4)
+    assert ids_of(sampler.sample(requests_for([50, 51], 2, seed=2))) == together[4:6]
+    assert ids_of(sampler.sample(requests_for([50, 51], 4, seed=3))) != together[4:]
+    monkeypatch.setattr(batch, "MAX_COMPLETIONS_AT_ONCE", 4)
     assert ids_of(sampler.sample(REQUESTS)) == together
 
 
-def test_the_finish_reason_says_whether_the_last_token_ended_the_turn(tiny_model):
+def test_the_stop_reason_says_whether_the_last_token_ended_the_turn(tiny_model):
     sampler, _ = make_sampler(tiny_model(), end_ids=range(80), max_completion_length=2)
-    [rollouts] = sampler.sample([Request([40], 64, seed=0)])
-    assert {(len(r.ids), r.finish_reason) for r in rollouts} == {(1, "stop"), (2, "stop"), (2, "length")}
-    assert all((r.ids[-1] < 80) == (r.finish_reason == "stop") for r in rollouts)
+    rollouts = sampler.sample(requests_for([40], 64, seed=0))
+    assert {(len(r.ids), r.stop_reason) for r in rollouts} == {(1, "stop"), (2, "stop"), (2, "length")}
+    assert all((r.ids[-1] < 80) == (r.stop_reason == "stop") for r in rollouts)
 
 
 @pytest.mark.parametrize("penalty", [1.0, 3.0])
 def test_top_k_of_one_is_transformers_greedy_search(penalty, tiny_model):
     sampler, _ = make_sampler(tiny_model(), end_ids=[], top_k=1, repetition_penalty=penalty)
-    prompt = torch.tensor([REQUESTS[0].prompt_ids])
+    prompt = torch.tensor([REQUESTS[0].prompt.ids])
     greedy = load_plain(tiny_model()).generate(
         prompt, do_sample=False, min_new_tokens=16, max_new_tokens=16, repetition_penalty=penalty
     )
-    assert ids_of(sampler.sample(REQUESTS))[0] == [greedy[0, 5:].tolist()] * 4
+    assert ids_of(sampler.sample(REQUESTS))[:4] == [greedy[0, 5:].tolist()] * 4
 
 
 def penalised():
@@ -78,8 +78,8 @@ def penalised():
     ],
 )
 def test_tokens_are_drawn_as_the_config_says_and_reported_uncut(settings, expected):
-    count, trl = 4000, make_config(trl=settings | {"max_completion_length": 1}).trl
-    drawer = TokenDrawer([Request([1], count, seed=0)], trl, CPU.device)
+    count, trl = 4000, sampling_spec(make_config(trl=settings | {"max_completion_length": 1}))
+    drawer = TokenDrawer(requests_for([1], count, seed=0), trl, CPU.device)
     tokens, logprobs = drawer.draw(PROBABILITIES.log().expand(count, -1), list(range(count)), position=0)
 
     shares = torch.tensor(tokens).bincount(minlength=5) / count
@@ -98,7 +98,7 @@ def test_a_diverged_model_stops_the_run(tiny_model):
 
 def test_a_stop_string_ends_the_completion_at_the_token_that_completes_it(tiny_model):
     tokenizer = make_tokenizer()
-    free = ids_of(make_sampler(tiny_model(), end_ids=[])[0].sample([Request([40], 32, seed=1)]))[0]
+    free = ids_of(make_sampler(tiny_model(), end_ids=[])[0].sample(requests_for([40], 32, seed=1)))
     number, end = next(
         (number, end)
         for number, ids in enumerate(free)
@@ -106,5 +106,5 @@ def test_a_stop_string_ends_the_completion_at_the_token_that_completes_it(tiny_m
         if (pair := tokenizer.decode(ids[end - 2 : end])).isascii() and len(pair) == 2
     )
     sampler, _ = make_sampler(tiny_model(), end_ids=[], stops=[tokenizer.decode(free[number][end - 2 : end])])
-    rollout = sampler.sample([Request([40], 32, seed=1)])[0][number]
-    assert (rollout.ids, rollout.finish_reason) == (free[number][:end], "stop")
+    rollout = sampler.sample(requests_for([40], 32, seed=1))[number]
+    assert (rollout.ids, rollout.stop_reason) == (free[number][:end], "stop")

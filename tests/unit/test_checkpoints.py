@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlcli
-from rlcli.commands.build import open_trainer
+from rlcli.commands.train import open_trainer
 from rlcli.training.learner import Learner
 from tests.support.batches import LORA
 from tests.support.runs import ROOT, read_jsonl, saved_weights, without_timings, write_jsonl
@@ -206,7 +206,7 @@ def test_a_stored_run_of_format_1_opens_whole_and_goes_on(tmp_path, monkeypatch,
     assert json.loads((tmp_path / "copy/out/checkpoint-2/state.json").read_text())["format"] == 1
     with open_trainer(rlcli.load_config("config.yaml", RESUME | {"max_steps": 3})) as trainer:
         learner = trainer.learner
-        assert (trainer.step, trainer.loader.position) == (2, 4)
+        assert (trainer.steps_done, trainer.stream.state(2)["position"]) == (2, 4)
         torch.testing.assert_close(learner.optimizer.parameters, load_file("after-step-2.safetensors"), atol=0, rtol=0)
         torch.testing.assert_close(learner.reference.weights, load_file("model/model.safetensors"), atol=0, rtol=0)
         state = learner.optimizer.state()

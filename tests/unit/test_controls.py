@@ -11,26 +11,45 @@ from transformers import AutoModelForCausalLM
 
 from rlcli.algorithm.controls import adapted_beta, cut_by_tokens
 from rlcli.algorithm.loss import cispo_loss, sapo_loss, sequence_ratio
-from rlcli.rollout.credit import assign_credit
-from rlcli.types import Batch, Group, Prompt, Rollout
-from tests.support.batches import LORA, make_batch, make_config, make_learner, perturb, trained_weights, weight_change
+from rlcli.config.resolve import credit_spec
+from rlcli.rollout.credit import assign_advantages
+from rlcli.types import Batch, Group, Task
+from tests.support.batches import (
+    LORA,
+    change_completion,
+    learn,
+    make_batch,
+    make_config,
+    make_episode,
+    make_learner,
+    minibatches_of,
+    perturb,
+    tokens_of,
+    trained_weights,
+    weight_change,
+)
 from tests.support.plain import flat, gradient_of, load_plain, plain_distributions, plain_logprobs, relative_error
 
 REWARDS = [[0, 1, 0.5, 3], [2, 0, 1, 1], [1, 1, 1, 1]]
 
 
-def credited(objective, first_mask=None):
-    """Two completions of 3 and 2 tokens, with advantages 2 and -2 before any control."""
-    first = Rollout([5, 6, 7], None, "stop", rewards={"a": 4}, loss_mask=first_mask)
-    batch = Batch([Group(Prompt([1], ""), [first, Rollout([5, 6], None, "stop", rewards={"a": 0})])])
-    assign_credit(batch, make_config(trl={"scale_rewards": False}, objective=objective))
-    return [value for r in batch.rollouts for value in r.token_advantages or [r.advantage] * len(r.ids)]
+def credited(objective, with_tool=False):
+    """Two episodes of 3 and 2 tokens, with advantages 2 and -2 before any control. A tool may write the second."""
+    first, config = (
+        make_episode([1], [5, 6, 7], rewards={"a": 4}),
+        make_config(trl={"scale_rewards": False}, objective=objective),
+    )
+    if with_tool:
+        first.turns = make_episode([1], [5]).turns + make_episode([1, 5, 6], [7]).turns
+    batch = Batch([Group(Task(""), [first, make_episode([1], [5, 6], rewards={"a": 0})])])
+    assign_advantages(batch.groups, credit_spec(config))
+    return [value for sample in minibatches_of(batch, config)[0].samples for value in sample.advantages]
 
 
 def test_advantages_are_clipped_then_discounted_then_normalised():
     assert credited({"max_reward_clip": 1}) == [1, 1, 1, -1, -1]
     assert credited({"discount": 0.5}) == [0.5, 1, 2, -1, -2]
-    assert credited({"discount": 0.5}, first_mask=[1, 0, 1]) == [1, 0, 2, -1, -2]
+    assert credited({"discount": 0.5}, with_tool=True) == [1, 0, 2, -1, -2]
     # 0.25, 0.5, 1, -0.5, -1 have the mean 0.05, and squared deviations that add up to 2.55.
     expected = [value / (math.sqrt(2.55 / 4) + 1e-4) for value in (0.2, 0.45, 0.95, -0.55, -1.05)]
     assert credited({"max_reward_clip": 1, "discount": 0.5, "adv_norm": True}) == pytest.approx(expected)
@@ -65,21 +84,20 @@ def test_the_further_losses_worked_by_hand():
 
 
 def pairs(batch):
-    return [(group.prompt.ids, rollout) for group in batch.groups for rollout in group.rollouts]
+    return list(map(tokens_of, batch.episodes))
 
 
 def test_each_minibatch_is_a_whole_update_divided_by_its_own_tokens(tiny_model):
     config = make_config(tiny_model(), {"epsilon": 0.05}, objective={"n_minibatches": 3}, learning_rate=0.05)
     batch, plain = make_batch([*REWARDS[:2], [1, 0, 0, 5]], config), load_plain(tiny_model())
-    start, old = trained_weights(plain), [plain_logprobs(plain, p, r.ids).detach() for p, r in pairs(batch)]
+    start, old = trained_weights(plain), [plain_logprobs(plain, *pair).detach() for pair in pairs(batch)]
+    numbers = cut_by_tokens([episode.sampled_length for episode in batch.episodes], 3)
     for number in range(3):
-        members = [
-            (*pair, before) for pair, before in zip(pairs(batch), old, strict=True) if pair[1].minibatch == number
-        ]
-        for prompt, rollout, before in members:
-            ratio = (plain_logprobs(plain, prompt, rollout.ids) - before).exp()
-            gain = torch.minimum(ratio * rollout.advantage, ratio.clamp(0.95, 1.05) * rollout.advantage)
-            (-gain.sum() / sum(len(r.ids) for _, r, _ in members)).backward()
+        members = [(e, before) for e, before, n in zip(batch.episodes, old, numbers, strict=True) if n == number]
+        for episode, before in members:
+            ratio = (plain_logprobs(plain, *tokens_of(episode)) - before).exp()
+            gain = torch.minimum(ratio * episode.advantage, ratio.clamp(0.95, 1.05) * episode.advantage)
+            (-gain.sum() / sum(member.sampled_length for member, _ in members)).backward()
         torch.optim.SGD(plain.parameters(), lr=0.05).step()
         plain.zero_grad()
     change, metrics = weight_change(make_learner(config), batch)
@@ -90,25 +108,26 @@ def test_each_minibatch_is_a_whole_update_divided_by_its_own_tokens(tiny_model):
 def test_token_advantages_reach_the_gradient_even_of_a_group_without_signal(tiny_model):
     config = make_config(tiny_model(), objective={"discount": 0.8, "adv_norm": True})
     batch, plain = make_batch(REWARDS, config), load_plain(tiny_model())
-    assert any(batch.groups[2].rollouts[0].token_advantages)
-    for prompt, rollout in pairs(batch):
-        gain = plain_logprobs(plain, prompt, rollout.ids) @ torch.tensor(rollout.token_advantages)
-        (gain / sum(len(r.ids) for r in batch.rollouts)).backward()
+    [minibatch] = minibatches_of(batch, config)
+    assert minibatch.samples[-1].advantages.any() and not batch.groups[-1].has_signal
+    for pair, sample in zip(pairs(batch), minibatch.samples, strict=True):
+        gain = plain_logprobs(plain, *pair) @ torch.tensor(sample.advantages)
+        (gain / sum(episode.sampled_length for episode in batch.episodes)).backward()
     assert relative_error(weight_change(make_learner(config), batch)[0], gradient_of(plain)) < 1e-4
 
 
 def test_the_learner_steers_beta_by_the_token_mean_of_the_kl(tiny_model):
     config = make_config(tiny_model(), {"beta": 0.1})
     batch, plain, learner = make_batch(REWARDS, config), load_plain(tiny_model()), make_learner(config)
-    reference = flat(plain_logprobs(plain, p, r.ids) for p, r in pairs(batch))
+    reference = flat(plain_logprobs(plain, p, c) for p, c in pairs(batch))
     perturb(plain)
-    difference = reference - flat(plain_logprobs(plain, p, r.ids) for p, r in pairs(batch))
+    difference = reference - flat(plain_logprobs(plain, p, c) for p, c in pairs(batch))
     kl = (difference.exp() - difference - 1).mean().item()
     learner = make_learner(
         make_config(tiny_model(), {"beta": 0.1}, objective={"adaptive_kl": {"target": kl / 1.1, "horizon": 24}})
     )
     perturb(learner.policy)
-    assert learner.update(batch, step=1)["beta"] == pytest.approx(0.1 * (1 + 0.1 * 12 / 24), rel=1e-4)
+    assert learn(learner, batch)["beta"] == pytest.approx(0.1 * (1 + 0.1 * 12 / 24), rel=1e-4)
 
 
 @pytest.mark.parametrize("key", ["early_stop_kl", "early_stop_imp_ratio"])
@@ -117,14 +136,14 @@ def test_an_update_past_a_limit_leaves_weights_and_optimiser_untouched(tiny_mode
         keys = {"optimizer": "adamw_torch", "learning_rate": 0.01, "objective": {key: limit}}
         config = make_config(tiny_model(), {"num_iterations": iterations}, **keys)
         learner = make_learner(config)
-        metrics = learner.update(make_batch(REWARDS, config), step=1)
+        metrics = learn(learner, make_batch(REWARDS, config))
         return learner, flat([trained_weights(learner.policy), *learner.optimizer.state().values()]), metrics
 
     once, state, _ = run(iterations=1)
     before, after = load_plain(tiny_model()), load_plain(tiny_model())
     torch.nn.utils.vector_to_parameters(trained_weights(once.policy), after.parameters())
     ratio = flat(
-        plain_logprobs(after, p, r.ids) - plain_logprobs(before, p, r.ids) for p, r in pairs(make_batch(REWARDS))
+        plain_logprobs(after, p, c) - plain_logprobs(before, p, c) for p, c in pairs(make_batch(REWARDS))
     ).exp()
     measured = (ratio if key == "early_stop_imp_ratio" else ratio - 1 - ratio.log()).mean().item()
 
@@ -139,7 +158,7 @@ def test_an_update_past_a_limit_leaves_weights_and_optimiser_untouched(tiny_mode
 def test_a_mixture_of_experts_gets_its_own_balancing_loss(tiny_model, name, checkpointing):
     model = tiny_model(name, router_aux_loss_coef=0.5)
     config = make_config(model, gradient_checkpointing=checkpointing, pad_to_multiple_of=32)
-    batch = Batch([Group(Prompt([5, 6, 7], ""), [Rollout([8, 9, 10], None, "stop", token_weight=1 / 3)])])
+    batch = Batch([Group(Task(""), [make_episode([5, 6, 7], [8, 9, 10])])])
     plain = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
     balance = plain(torch.tensor([[5, 6, 7, 8, 9]]), output_router_logits=True).aux_loss
     (-0.5 * balance).backward()
@@ -155,16 +174,13 @@ def test_a_dense_model_refuses_a_balancing_loss(project):
 def test_a_cut_distribution_is_compared_with_the_trainers_over_the_same_candidates(tiny_model):
     config = make_config(tiny_model(), {"use_vllm": True, "temperature": 0.7})
     batch, plain = make_batch(REWARDS, config), load_plain(tiny_model())
-    for prompt, rollout in pairs(batch):
-        logprobs = plain_distributions(plain, prompt, rollout.ids, 0.7)
-        rollout.candidates = [
-            list({token, *row.topk(3).indices.tolist()}) for token, row in zip(rollout.ids, logprobs, strict=True)
-        ]
-        rows = zip(logprobs, rollout.ids, rollout.candidates, strict=True)
-        rollout.sampler_logprobs = [
-            (row[token] - row[some].logsumexp(0)).item() - math.log(2) for row, token, some in rows
-        ]
-    metrics = make_learner(config).update(batch, step=1)
+    for episode, (prompt, ids) in zip(batch.episodes, pairs(batch), strict=True):
+        logprobs = plain_distributions(plain, prompt, ids, 0.7)
+        candidates = [list({token, *row.topk(3).indices.tolist()}) for token, row in zip(ids, logprobs, strict=True)]
+        rows = zip(logprobs, ids, candidates, strict=True)
+        halved = [(row[token] - row[some].logsumexp(0)).item() - math.log(2) for row, token, some in rows]
+        change_completion(episode, logprobs=halved, candidates=candidates)
+    metrics = learn(make_learner(config), batch)
     assert metrics["sampling/importance_sampling_ratio/mean"] == pytest.approx(2, rel=1e-4)
 
 

@@ -1,16 +1,27 @@
+import subprocess
+import sys
+import tempfile
+from datetime import date
+
 import pytest
 from datasets import Dataset, DatasetDict
 
 from rlcli import UserError
-from rlcli.config.resolve import tokenizer_spec
+from rlcli.config.resolve import data_spec, tokenizer_spec
 from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.data.tasks import check_sources, warn_of_blanks
 from rlcli.data.tokenizer import load_tokenizer
+from rlcli.system.errors import Problems
 from tests.support.runs import read_jsonl, write_jsonl
 from tests.support.tiny import BOS, EOS, TEMPLATE, make_tokenizer
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ROWS = [{"question": "Ann, or Zoë?", "answer": "007"}, {"question": "Second\nline", "answer": "NA"}]
 CSV = 'question,answer\n"Ann, or Zoë?",007\n"Second\nline",NA\n'
+
+
+def length(task):
+    return len(Renderer(make_tokenizer(), {}).render(task).ids)
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("{{ bos_token }}", "")], ids=["writes", "omits"])
@@ -27,7 +38,7 @@ def test_a_tokenizer_that_adds_no_bos_gets_none():
 
 def test_a_final_assistant_message_is_continued():
     prompt = [*CHAT, {"role": "assistant", "content": "Well"}]
-    assert Renderer(make_tokenizer(), {}).render(prompt) == "<s>[user]Hi</s>[assistant]Well"
+    assert Renderer(make_tokenizer(), {}).text(prompt) == "<s>[user]Hi</s>[assistant]Well"
 
 
 def test_rewards_get_the_text_up_to_and_including_the_stop_string():
@@ -47,7 +58,7 @@ def test_parquet_folders_saved_datasets_and_slices(project, load):
     DatasetDict(train=rows, test=rows.select([9])).save_to_disk(project.folder / "saved")
 
     def letters(prompts):
-        return "".join(prompt.content for prompt in prompts)
+        return "".join(task.prompt for task in prompts)
 
     assert letters(load({"path": "folder/train.parquet", "split": "train[:2] + train[-10%:]"})) == "abj"
     assert letters(load({"path": "folder", "split": "train[8:]"})) == "ij"
@@ -76,8 +87,10 @@ def test_datasets_may_differ_in_columns_and_kind_of_prompt(project, load):
         {"path": "rows.csv", "prompt_field": "question", "system_prompt": "Be brief."},
         {"path": "data.jsonl", "split": "train[:1]"},
     )
-    assert make_tokenizer().decode(asked.ids) == "<s>[system]Be brief.</s>[user]Ann, or Zoë?</s>[assistant]"
-    assert (chat.content, plain.content) == (CHAT, "Say 0")
+    assert (
+        Renderer(make_tokenizer(), {}).text(asked.prompt) == "<s>[system]Be brief.</s>[user]Ann, or Zoë?</s>[assistant]"
+    )
+    assert (chat.prompt, plain.prompt) == (CHAT, "Say 0")
     assert chat.columns == {"level": 3, "question": None, "answer": None}
 
 
@@ -90,9 +103,9 @@ def test_a_transform_is_called_as_axolotl_calls_it(project, load):
         "        return {'prompt': [{'role': 'user', 'content': example['answer']}], 'facts': str(facts)}\n"
         "    return row, {'remove_columns': ['answer', 'prompt', 'absent']}\n",
     )
-    prompt = load({"path": "data.jsonl", "type": "shape.make"})[3]
-    assert prompt.content == [{"role": "user", "content": "3"}]
-    assert prompt.columns == {"facts": "[4, None, 0, '</s>']"}
+    task = load({"path": "data.jsonl", "type": "shape.make"})[3]
+    assert task.prompt == [{"role": "user", "content": "3"}]
+    assert task.columns == {"facts": "[4, None, 0, '</s>']"}
 
 
 @pytest.mark.parametrize(
@@ -107,8 +120,61 @@ def test_a_transform_is_called_as_axolotl_calls_it(project, load):
 def test_a_transforms_options_mean_what_they_do_for_dataset_map(project, load, function, options):
     project.write("shape.py", f"def default(cfg): return {function}, {options}")
     rows = Dataset.from_list(read_jsonl(project.folder / "data.jsonl"))
-    ours = [{"prompt": prompt.content} | prompt.columns for prompt in load({"path": "data.jsonl", "type": "shape"})]
+    ours = [{"prompt": task.prompt} | task.columns for task in load({"path": "data.jsonl", "type": "shape"})]
     assert ours == rows.map(eval(function), **options).to_list()
+
+
+def test_a_transforms_values_keep_their_types(project, load):
+    project.write(
+        "typed.py",
+        "import datetime, enum\n"
+        "class Level(enum.Enum): HARD = 1\n"
+        "def default(cfg): return lambda row: {'v': (Level.HARD, datetime.date(2024, 1, 2), 10**30, {1})}\n",
+    )
+    level, *others = value = load({"path": "data.jsonl", "type": "typed"})[0].columns["v"]
+    assert (type(value), level.name, others) == (tuple, "HARD", [date(2024, 1, 2), 10**30, {1}])
+
+
+def test_slices_and_indices_find_their_rows_in_a_long_file(project, load):
+    path = write_jsonl(project.folder / "long.jsonl", [{"prompt": str(number)} for number in range(1200)])
+    tasks = load({"path": path, "split": "train[249:751] + test[-1:] + train[9:3]"})
+    assert [int(task.prompt) for task in tasks] == [*range(249, 751), 1199]
+
+
+def test_the_fingerprint_is_the_one_that_stored_checkpoints_hold(project, load_sets):
+    rows = [{"prompt": f"Say {number}", "answer": number} for number in range(2100)]
+    write_jsonl(project.folder / "long.jsonl", [*rows, {"prompt": CHAT, "late": 1.5}])
+    project.write("shape.py", "def default(cfg): return lambda row: {'odd': {1}} if row['answer'] == 1500 else {}")
+    training, _ = load_sets({"path": "long.jsonl", "type": "shape"}, {"path": "data.jsonl"}, val_set_size=0.1)
+    assert training.fingerprint == "9762f661ad735fb856c661a3ccaf0a2d00f3a0a613aa6132e779df92081c3a22"
+
+
+def test_rows_have_no_file_that_a_killed_run_could_leave_behind(load_sets, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("empty")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    training, _ = load_sets()
+    assert (training[7].origin, training[7].dataset) == ("data.jsonl:8", "data.jsonl")
+    assert not list(folder.iterdir())
+
+
+def test_blanks_that_a_reward_needs_are_counted(project, load_sets, caplog):
+    project.write("gaps.csv", "prompt,answer\na,1\nb,\nc, \n")
+    project.write("bare.csv", "prompt\na\n")
+    warn_of_blanks(load_sets({"path": "gaps.csv"}, {"path": "bare.csv"}, val_set_size=1), {"answer": "exact"})
+    assert caplog.text.count("is empty in 2 of 3 rows. The first is gaps.csv:3.") == 1
+    assert caplog.text.count("is not in `bare.csv`") == 1
+
+
+def test_sources_are_checked_without_a_tokenizer(project):
+    problems = Problems()
+    check_sources(data_spec(project.config({"test_datasets": [{"path": "absent.csv"}]})), problems)
+    [message] = problems.found
+    assert message.startswith("`test_datasets[0].path`: there is no `absent.csv`")
+
+
+def test_reward_workers_can_format_a_cell_without_the_heavy_libraries():
+    code = "import sys, rlcli.data.cells; print({'datasets', 'pyarrow', 'numpy', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_repeated_rows_are_dropped_only_when_asked(load):
@@ -121,7 +187,7 @@ def test_a_changed_transform_is_not_served_from_a_cache(project, load, monkeypat
     project.write("shape.py", "import os\ndef make(cfg):\n    return lambda row: {'prompt': os.environ['WORD']}\n")
     for word in ("old", "new"):
         monkeypatch.setenv("WORD", word)
-        assert load({"path": "data.jsonl", "type": "shape.make"})[0].content == word
+        assert load({"path": "data.jsonl", "type": "shape.make"})[0].prompt == word
 
 
 @pytest.mark.parametrize(
@@ -131,6 +197,10 @@ def test_a_changed_transform_is_not_served_from_a_cache(project, load, monkeypat
         ({"path": "data.jsonl", "prompt_field": "question"}, r"no column `question`, only \['prompt', 'answer'\]"),
         ({"path": "data.jsonl", "split": "train[:0]"}, "has no rows"),
         ({"path": "data.jsonl", "split": "train[a]"}, r"no split `train\[a\]`"),
+        ({"path": "data.jsonl", "split": "train[2:50%]"}, "in either rows or percent"),
+        ({"path": "data.jsonl", "split": "train[10%:5]"}, "in either rows or percent"),
+        ({"path": "data.jsonl", "split": "train[:200%]"}, "has no split"),
+        ({"path": "data.jsonl", "type": "a b"}, r"`datasets\[0\].type`: `a b` cannot name a transform"),
         ({"path": "gap.jsonl"}, "gap.jsonl:2: `prompt` is missing"),
         ({"path": "broken.jsonl"}, "broken.jsonl:2: not valid JSON"),
         ({"path": "data.jsonl", "type": "shape.make"}, r"(?s)failed on data.jsonl:4.*shape.py.*ZeroDivisionError"),
@@ -146,21 +216,21 @@ def test_bad_data_is_named(project, load, source, message):
 
 @pytest.mark.parametrize("limit", [{"sequence_len": 10}, {"context": 18}])
 def test_long_prompts_are_dropped_and_counted_never_cut(load, limit, caplog):
-    assert [len(prompt.ids) for prompt in load(**limit)] == [6, 7, 8, 9, 10]
+    assert [length(task) for task in load(**limit)] == [6, 7, 8, 9, 10]
     assert "Dropped 3 of 8 prompts" in caplog.text
     assert "data.jsonl:6" in caplog.text
 
 
 def test_a_length_limit_does_not_change_which_rows_are_held_out(load):
     _, held_out = load(val_set_size=4)
-    assert load(val_set_size=4, sequence_len=11)[1] == [prompt for prompt in held_out if len(prompt.ids) <= 11]
+    assert load(val_set_size=4, sequence_len=11)[1] == [task for task in held_out if length(task) <= 11]
 
 
 @pytest.mark.parametrize("size", [0.25, 2])
 def test_held_out_rows_are_not_trained_on(load, size):
     training, evaluation = load(val_set_size=size)
     assert len(evaluation) == 2
-    assert sorted(prompt.columns["answer"] for prompt in training + evaluation) == list("01234567")
+    assert sorted(task.columns["answer"] for task in training + evaluation) == list("01234567")
 
 
 @pytest.mark.parametrize(
@@ -179,11 +249,11 @@ def test_chat_templates(project, keys, expected):
     config = project.config(keys)
     assert (
         Renderer(load_tokenizer(tokenizer_spec(config)), config.trl.chat_template_kwargs)
-        .render(CHAT)
+        .text(CHAT)
         .startswith(expected)
     )
 
 
 def test_an_unknown_template_gets_a_suggestion(project):
     with pytest.raises(UserError, match="Did you mean `chatml`"):
-        load_tokenizer(project.config({"chat_template": "chat_ml"}))
+        load_tokenizer(tokenizer_spec(project.config({"chat_template": "chat_ml"})))

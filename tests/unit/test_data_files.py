@@ -6,18 +6,20 @@ import io
 import json
 import threading
 from contextlib import suppress
+from datetime import date
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from datasets import Dataset, Features, Image, Value
+from datasets import Dataset, Features, Json, Value
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rlcli import UserError
-from rlcli.data import json_files
-from rlcli.data.csv_files import read_csv
-from rlcli.data.json_files import read_json
+from rlcli.data.files import read_file
 from tests.support.runs import write_jsonl
 
 ROWS = [{"question": "Ann, or Zoë?", "answer": "007"}, {"question": "Second\nline", "answer": "NA"}]
@@ -69,12 +71,18 @@ def test_json_values_keep_their_types_and_a_late_column_reaches_every_row(projec
 
 @pytest.mark.parametrize("written", [json.dumps(CHAT), repr(CHAT), repr(CHAT).replace("user", " User")])
 def test_messages_in_a_cell_are_messages(read, written):
-    assert read("rows.tsv", f"Prompt\tanswer\n{written}\t1\n")[0].content == CHAT
+    assert read("rows.tsv", f"Prompt\tanswer\n{written}\t1\n")[0].prompt == CHAT
+
+
+@pytest.mark.parametrize(("delimiter", "name"), [(";", "price, net"), ("\t", "price, net"), (",", "price; net")])
+def test_a_columns_name_may_hold_another_delimiter(read, delimiter, name):
+    text = f"prompt|n|{name}\na|1|2\n".replace("|", delimiter)
+    assert read("rows.csv", text)[0].columns == {"n": "1", name: "2"}
 
 
 def test_a_tsv_file_need_not_escape_its_quotes(read):
-    assert read("rows.tsv", 'prompt\tn\n"Hi," she said\t1\n')[0].content == '"Hi," she said'
-    assert read("rows.tsv", "prompt\nAdd 2, then 3,\n")[0].content == "Add 2, then 3,"
+    assert read("rows.tsv", 'prompt\tn\n"Hi," she said\t1\n')[0].prompt == '"Hi," she said'
+    assert read("rows.tsv", "prompt\nAdd 2, then 3,\n")[0].prompt == "Add 2, then 3,"
 
 
 @pytest.mark.parametrize(
@@ -94,6 +102,10 @@ def test_a_tsv_file_need_not_escape_its_quotes(read):
         ("a.jsonl", GOOD + '{"prompt": "a", "image": "cat.png"}', "a.jsonl:2 has `image`, but rlcli trains on text"),
         ("a.jsonl", json.dumps({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}), ":1 has a part of"),
         ("a.json", '[\n{"prompt": "a"},\n', "a.json:3: the file ends before its array does"),
+        ("a.json", '[\n{"prompt": "a"},\n\n{"prompt": 5}\n]', "a.json:4: `prompt` is 5"),
+        ("a.json", '[\n{"prompt": "' + "a" * 2**24 + '"}]', "a.json:2: a row may have at most 16 MiB"),
+        ("a.jsonl", GOOD + '{"prompt":\n"b"}', "a.jsonl:2: not valid JSON .* on one line"),
+        ("a.csv", 'prompt\n"open\n' + ("a" * 1023 + "\n") * 2**15, "a.csv:2: a row may have at most 16 MiB"),
         ("a.jsonl", "", "has no rows"),
         ("a.csv", "prompt\na\ncaf\xe9\n".encode("cp1252"), "a.csv:3: this is not UTF-8"),
         ("a.csv", 'prompt,n\n"a\nb",1\nc, d,2\n', "a.csv:4: this row has 3 cells"),
@@ -109,14 +121,25 @@ def test_a_bad_row_is_named_by_file_and_line(read, name, content, message):
         read(name, content)
 
 
-def test_pictures_are_refused_unless_a_transform_removes_them(project, load):
-    features = Features({"prompt": Value("string"), "figure": Image()})
-    table = Dataset.from_dict({"prompt": ["a"], "figure": [{"bytes": b"x", "path": None}]}).cast(features)
-    table.save_to_disk(project.folder / "saved")
-    with pytest.raises(UserError, match="saved row 1 has `figure`, but rlcli trains on text only"):
-        load({"path": "saved"})
-    project.write("shape.py", "def make(cfg): return lambda row: {}, {'remove_columns': ['figure']}")
-    assert load({"path": "saved", "type": "shape.make"})[0].columns == {}
+@pytest.mark.parametrize("name", ["rows.parquet", "file.arrow", "stream.arrow"])
+def test_arrow_files_keep_their_types(project, load, name):
+    rows = [{"prompt": CHAT, "day": date(2024, 1, 2), "tests": [1, 2]}, {"prompt": CHAT, "day": None, "tests": []}]
+    table = pa.Table.from_pylist(rows)
+    writers = {"rows.parquet": pq.ParquetWriter, "file.arrow": pa.ipc.new_file, "stream.arrow": pa.ipc.new_stream}
+    with writers[name](str(project.folder / name), table.schema) as writer:
+        writer.write_table(table)
+    tasks = load({"path": name})
+    assert [{"prompt": task.prompt} | task.columns for task in tasks] == rows
+    assert tasks[1].origin == f"{name} row 2"
+
+
+def test_a_column_that_datasets_stores_as_json_is_decoded(project, load):
+    features = Features({"prompt": Value("string"), "answer": Json()})
+    dataset = Dataset.from_dict({"prompt": ["a", "b"], "answer": [{"x": 1}, [2]]}, features)
+    dataset.to_parquet(project.folder / "rows.parquet")
+    dataset.save_to_disk(project.folder / "saved")
+    tasks = load({"path": "rows.parquet"}, {"path": "saved"})
+    assert [task.columns["answer"] for task in tasks] == [{"x": 1}, [2]] * 2
 
 
 def test_files_in_a_folder_in_data_files_or_at_a_url_are_read_the_same_way(project, load, monkeypatch):
@@ -132,35 +155,32 @@ def test_files_in_a_folder_in_data_files_or_at_a_url_are_read_the_same_way(proje
         server.shutdown()
 
 
+def records_of(text, name):
+    return list(read_file(io.BytesIO(text.encode()), Path(name), "a", None))
+
+
 cells = st.text('ab ,;"\t\né0', max_size=5)
 
 
 @given(st.lists(st.tuples(cells, cells), max_size=4), st.sampled_from(",;\t"), st.sampled_from(["\n", "\r\n"]))
-def test_what_a_csv_writer_quotes_reads_back_the_same(tmp_path_factory, rows, delimiter, line_end):
-    text, file = io.StringIO(), tmp_path_factory.getbasetemp() / "property.csv"
+def test_what_a_csv_writer_quotes_reads_back_the_same(rows, delimiter, line_end):
+    text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator=line_end, quoting=csv.QUOTE_ALL)
     writer.writerows([("id", "x", "y"), *(("n", *row) for row in rows)])
-    file.write_bytes(text.getvalue().encode())
-    assert [(record.row["x"], record.row["y"]) for record in read_csv(file, "a")] == rows
+    assert [(record.row["x"], record.row["y"]) for record in records_of(text.getvalue(), "a.csv")] == rows
 
 
 values = st.recursive(st.none() | st.integers() | st.floats(allow_nan=False) | st.text(), st.lists, max_leaves=3)
 
 
-@given(st.lists(st.dictionaries(cells, values, max_size=2), max_size=4), st.booleans(), st.integers(1, 9))
-def test_json_reads_back_the_same_wherever_its_blocks_end(tmp_path_factory, rows, as_array, block):
-    file = tmp_path_factory.getbasetemp() / "property.json"
-    file.write_text(json.dumps(rows, indent=1) if as_array else "\n".join(map(json.dumps, rows)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "BLOCK_CHARACTERS", block)
-        records = list(read_json(file, "a"))
-    assert [record.row for record in records] == rows
-    assert as_array or [record.origin for record in records] == [f"a:{n + 1}" for n in range(len(rows))]
+@given(st.lists(st.dictionaries(cells, values, max_size=2), max_size=4), st.sampled_from([None, 1]))
+def test_json_reads_back_the_same_as_lines_or_as_an_array(rows, indent):
+    assert [record.row for record in records_of(json.dumps(rows, indent=indent), "a.json")] == rows
+    lines = records_of("\n".join(map(json.dumps, rows)), "a.json")
+    assert lines == [(f"a:{number}", row) for number, row in enumerate(rows, 1)]
 
 
-@given(st.text('[]{}":,;\t\n\\a1 \x00', max_size=20), st.sampled_from([read_json, read_csv]))
-def test_any_text_is_read_or_explained(tmp_path_factory, text, reader):
-    file = tmp_path_factory.getbasetemp() / "property.txt"
-    file.write_text(text)
+@given(st.text('[]{}":,;\t\n\\a1 \x00', max_size=20), st.sampled_from(["a.json", "a.csv"]))
+def test_any_text_is_read_or_explained(text, name):
     with suppress(UserError):
-        assert all(isinstance(record.row, dict) for record in reader(file, "a"))
+        assert all(isinstance(record.row, dict) for record in records_of(text, name))

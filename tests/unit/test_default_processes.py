@@ -14,6 +14,7 @@ from rlcli.sampling.vllm.addresses import new_server
 from rlcli.system import network
 from tests.support.batches import LORA, make_config
 from tests.support.models import folder_of
+from tests.support.vllm import server_of
 
 STEP = {"prompts_per_step": 32, "bf16": True, "trl": {"num_generations": 8, "max_completion_length": 2000}}
 
@@ -62,9 +63,9 @@ def test_a_process_of_the_users_own_torchrun_starts_no_more(four_gpus, small_mod
 
 def test_a_server_that_was_started_a_moment_ago_keeps_its_gpu(four_gpus, small_model):
     config = make_config(small_model, trl={"use_vllm": True})
-    listing = replace(new_server(config, is_shared=True), log="vllm.log")
-    with registry.listed(listing):
-        Timer(0.3, registry.update, [replace(listing, gpus=["3"], memory_share=0.9)]).start()
+    record = replace(new_server(server_of(config), is_shared=True), log="vllm.log")
+    with registry.registered(record):
+        Timer(0.3, registry.update, [replace(record, gpus=["3"], memory_share=0.9)]).start()
         assert with_default_processes(config)[1] == 3
 
 

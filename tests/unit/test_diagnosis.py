@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from rlcli.algorithm.influence import ranked_differently, reward_shares
+from rlcli.config.resolve import report_spec
 from rlcli.reporting.diagnosis import Diagnosis
-from rlcli.reporting.history import History
+from rlcli.reporting.logs import History
 from tests.support.runs import write_jsonl
 
 JUDGE = """
@@ -25,7 +26,7 @@ def warnings_of(project, capsys, keys):
     project.write("judge.py", JUDGE)
     project.train(QUICK | keys)
     said = re.findall(r"warning: Step \d+: (.*)", capsys.readouterr().out)
-    replayed = Diagnosis(project.config(keys), History.read(project.output))
+    replayed = Diagnosis(report_spec(project.config(keys)), History.read(project.output))
     assert said == [finding.message for finding in replayed.findings.values()]
     return "\n".join(said)
 

@@ -10,17 +10,19 @@ from torch.utils._pytree import tree_leaves
 from rlcli.models import kernels
 from rlcli.models.hardware import Hardware
 from rlcli.models.rows import Segment, build_row
-from rlcli.rollout.credit import assign_credit
 from rlcli.system.errors import RunError, UserError
 from rlcli.training.optimizer import MAX_SKIPS_IN_A_ROW
 from tests.support.batches import (
     CPU,
     LORA,
+    change_completion,
+    learn,
     make_batch,
     make_config,
     make_learner,
     make_policy,
     perturb,
+    tokens_of,
     trained_weights,
     weight_change,
 )
@@ -55,9 +57,9 @@ def test_a_prompt_is_computed_once_and_a_group_without_signal_not_at_all(tiny_mo
     config = make_config(tiny_model())
     batch, learner = make_batch([[0, 1, 0, 1], [1, 1, 1, 1]], config), make_learner(config)
     row_lengths = count_calls(learner.policy.model.get_input_embeddings())
-    learner.update(batch, step=1)
-    group = batch.groups[0]
-    assert row_lengths == [len(group.prompt.ids) + sum(len(rollout.ids) - 1 for rollout in group.rollouts)]
+    learn(learner, batch)
+    pairs = list(map(tokens_of, batch.groups[0].episodes))
+    assert row_lengths == [len(pairs[0][0]) + sum(len(completion) - 1 for _, completion in pairs)]
 
 
 @pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
@@ -73,10 +75,9 @@ def test_gradient_checkpointing_recomputes_and_keeps_the_gradient(keys, tiny_mod
 
 def test_a_step_with_every_completion_masked_contributes_a_finite_zero(tiny_model):
     config = make_config(tiny_model(), {"mask_truncated_completions": True, "beta": 0.1})
-    batch = make_batch(REWARDS)
-    for rollout in batch.rollouts:
-        rollout.finish_reason = "length"
-    assign_credit(batch, config)
+    batch = make_batch(REWARDS, config)
+    for episode in batch.episodes:
+        episode.stop_reason = "length"
     change, metrics = weight_change(make_learner(config), batch)
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
     assert not change.any()
@@ -86,7 +87,7 @@ def test_a_step_with_every_completion_masked_contributes_a_finite_zero(tiny_mode
 def test_a_non_finite_update_is_never_applied(poison, tiny_model, caplog):
     config = make_config(tiny_model(), optimizer="adamw_torch", learning_rate=0.01)
     learner, good, bad = make_learner(config), make_batch(REWARDS, config), make_batch(REWARDS, config)
-    bad.rollouts[0].advantage = poison
+    bad.episodes[0].advantage = poison
 
     change, metrics = weight_change(learner, bad)
     assert not change.any()
@@ -96,9 +97,9 @@ def test_a_non_finite_update_is_never_applied(poison, tiny_model, caplog):
     assert torch.equal(weight_change(learner, good)[0], weight_change(make_learner(config), good)[0])
 
     for _ in range(MAX_SKIPS_IN_A_ROW - 1):
-        learner.update(bad, step=1)
+        learn(learner, bad)
     with pytest.raises(RunError, match="in a row"):
-        learner.update(bad, step=1)
+        learn(learner, bad)
     assert trained_weights(learner.policy).isfinite().all()
 
 
@@ -140,7 +141,7 @@ def test_full_logits_are_never_held_in_the_forward_backward_or_reference_pass(na
     config = make_config(model, {"beta": 0.1})
     learner, batch = make_learner(config), make_batch(REWARDS, config)
     with LargestTensor() as largest:
-        learner.update(batch, step=1)
+        learn(learner, batch)
     assert largest.elements <= vocabulary * 8, "nothing may be larger than the embeddings"
 
     prompt, completion = [5, 19_999], [7, 1023, 1024, 19_999]
@@ -180,10 +181,10 @@ def test_lora_dropout_changes_the_gradient_but_is_no_sampler_gap(tiny_model):
     config = make_config(tiny_model(), **LORA, lora_dropout=0.5)
     learner, batch = make_learner(config), make_batch(REWARDS, config)
     perturb(learner.policy)
-    for group in batch.groups:
-        for rollout in group.rollouts:
-            row = build_row([Segment(group.prompt.ids, [rollout.ids])], CPU.device)
-            rollout.sampler_logprobs = learner.policy(row, 1.0).logprobs.tolist()
+    for episode in batch.episodes:
+        prompt, completion = tokens_of(episode)
+        row = build_row([Segment(prompt, [completion])], CPU.device)
+        change_completion(episode, logprobs=learner.policy(row, 1.0).logprobs.tolist())
     change, metrics = weight_change(learner, batch)
     assert metrics["sampler/logprob_gap"] < 1e-5
     assert relative_error(change, update(tiny_model(), **LORA)[0]) > 0.1
@@ -204,6 +205,6 @@ def test_attention_masks_do_not_pile_up_over_the_rows_of_a_step(keys, tiny_model
     for groups in (1, 8):
         most_alive.append(0)
         batch = make_batch([[0, 1]] * groups, config)
-        learner.update(batch, step=1)
+        learn(learner, batch)
     assert 0 < most_alive[1] <= most_alive[2] <= 3, "one for the prompt's window, and two for the completion"
     assert not masks

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,8 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from rlcli.models.attention import LayerOptions
 from rlcli.models.kernels import sdpa_kernel, torch_varlen_kernel
 from rlcli.models.rows import Segment, build_row
-from rlcli.training.packing import cost, pack_groups, row_length
-from rlcli.types import Group, Prompt, Rollout
+from rlcli.training.packing import blank_sample, cost, pack_pieces, row_length
+from rlcli.types import ModelInput
 from tests.support.batches import CPU
 
 shapes = st.lists(
@@ -24,11 +26,14 @@ def groups_of(shape):
     def take(count):
         return [next(ids) for _ in range(count)]
 
-    return [Group(Prompt(take(p), ""), [Rollout(take(n), None, "stop") for n in lengths]) for p, lengths in shape]
+    def piece(prompt, lengths):
+        return [replace(blank_sample(0, length), prompt=prompt, ids=take(length)) for length in lengths]
+
+    return [piece(ModelInput(take(length)), lengths) for length, lengths in shape]
 
 
-def row_of(groups):
-    return build_row([Segment(g.prompt.ids, [r.ids for r in g.rollouts]) for g in groups], CPU.device)
+def row_of(pieces):
+    return build_row([Segment(piece[0].prompt.ids, [sample.ids for sample in piece]) for piece in pieces], CPU.device)
 
 
 def test_a_row_worked_by_hand():
@@ -46,22 +51,22 @@ def test_a_row_worked_by_hand():
 
 def test_ranks_get_similar_costs_even_from_one_group():
     for shape in ([(5, [40, 30, 20, 10, 40, 30, 20, 10])], [(5, [n, n]) for n in (60, 10, 30, 20, 40, 40)]):
-        costs = [sum(map(cost, pack)) for pack in pack_groups(groups_of(shape), budget=1000, ranks=2)]
+        costs = [sum(map(cost, pack)) for pack in pack_pieces(groups_of(shape), budget=1000, ranks=2)]
         assert len(costs) == 2
         assert min(costs) > 0.9 * max(costs)
 
 
 @given(shapes, st.integers(0, 60), st.integers(1, 3))
-def test_every_rollout_is_packed_once_with_its_prompt_and_within_the_budget(shape, budget, ranks):
+def test_every_sample_is_packed_once_with_its_prompt_and_within_the_budget(shape, budget, ranks):
     groups = groups_of(shape)
-    packs = pack_groups(groups, budget, ranks)
+    packs = pack_pieces(groups, budget, ranks)
     assert len(packs) % ranks == 0
 
     def pairs(groups):
-        return sorted((group.prompt.ids, rollout.ids) for group in groups for rollout in group.rollouts)
+        return sorted((sample.prompt.ids, sample.ids) for group in groups for sample in group)
 
     assert pairs(group for pack in packs for group in pack) == pairs(groups)
-    for pack in packs:
+    for pack in filter(None, packs):
         assert len(row_of(pack).ids) == sum(map(row_length, pack))
         assert len(row_of(pack).ids) <= budget or len(pairs(pack)) == 1
     if ranks == 1 and budget >= max(map(row_length, groups)):
@@ -97,8 +102,8 @@ def test_each_completion_attends_to_its_prompt_and_itself(kernel, shape, window)
         actual = row.attend(kernel, None, query, key, value, LayerOptions(0.4, window))
 
     for group in groups:
-        for rollout in group.rollouts:
-            places = [row.ids.tolist().index(token) for token in group.prompt.ids + rollout.ids[:-1]]
+        for sample in group:
+            places = [row.ids.tolist().index(token) for token in sample.prompt.ids + sample.ids[:-1]]
             mask = torch.ones(len(places), len(places), dtype=torch.bool).tril().triu(1 - (window or 99))
             alone = (states[places].transpose(0, 1) for states in (query, key, value))
             expected = scaled_dot_product_attention(*alone, mask, scale=0.4, enable_gqa=True).transpose(0, 1)

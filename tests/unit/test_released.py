@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import chdir
 from functools import cache
+from operator import attrgetter
 
 import pytest
 from typer.testing import CliRunner
@@ -121,10 +122,11 @@ def test_flags_and_config_keys_keep_their_released_defaults():
     assert not {key: change for key, change in changed_defaults().items() if key not in PLANNED}
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="is unset by default since the GPUs are planned")
-@pytest.mark.parametrize("key", PLANNED)
-def test_a_setting_for_gpus_keeps_its_released_default(key):
-    assert key not in changed_defaults()
+@pytest.mark.parametrize("key", PLANNED[1:])
+def test_a_setting_that_is_now_planned_still_takes_its_released_default(key):
+    released, now = changed_defaults()[key]
+    assert now is None
+    assert attrgetter(key)(rlcli.load_config(GOLDEN / "ahead.yaml", {key: released})) == released
 
 
 @pytest.mark.parametrize("name", RELEASED["names"])

@@ -29,14 +29,14 @@ def reward(prompts, completions, completion_ids, group_id, trainer_state, log_me
 """
     rollouts, logged = score(project, "judge.reward", {"rewards.workers": workers}, content, source)
     assert [rollout.rewards["reward"] for rollout in rollouts] == [1] * 4 + [2] * 4
-    assert (logged, rollouts[5].extra) == ({"seen": 3}, {"place": 5})
+    assert (logged["seen"], rollouts[5].extra) == (3, {"place": 5})
 
 
 def test_a_reward_cannot_change_what_others_get_or_what_is_trained(project):
     source = "def vandal(completion_ids): return [ids.clear() for ids in completion_ids]\n"
     source += "def size(completion_ids): return list(map(len, completion_ids))"
     rollouts, _ = score(project, ["judge.vandal", "judge.size"], source=source)
-    assert (rollouts[0].ids, rollouts[0].rewards["size"]) == ([0], 1)
+    assert (rollouts[0].turns[0].completion.ids, rollouts[0].rewards["size"]) == ([0], 1)
 
 
 def test_async_rewards_work_even_inside_a_running_loop(project):

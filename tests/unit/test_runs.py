@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlcli
-from rlcli.commands.build import open_trainer
+from rlcli.commands.train import open_trainer
 from rlcli.models.rows import Segment, build_row
 from tests.support.batches import CPU, LORA, trained_weights
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
@@ -18,7 +18,18 @@ from tests.support.tiny import BOS, EOS, make_tokenizer
 METRICS = {"step", "reward", "rewards/letters/mean", "rewards/low_ids/mean", "frac_reward_zero_std", "loss", "kl"}
 METRICS |= {"entropy", "grad_norm", "learning_rate", "completions/mean_length", "completions/clipped_ratio"}
 METRICS |= {"sampler/logprob_gap", "time/step"}
-ROLLOUT_KEYS = {"step", "group", "prompt", "completion", "prompt_ids", "completion_ids", "finish_reason", "rewards"}
+ROLLOUT_KEYS = {
+    "dataset",
+    "stop_reason",
+    "step",
+    "group",
+    "prompt",
+    "completion",
+    "prompt_ids",
+    "completion_ids",
+    "finish_reason",
+    "rewards",
+}
 ROLLOUT_KEYS |= {"advantage", "policy_version"}
 
 

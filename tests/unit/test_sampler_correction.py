@@ -5,12 +5,12 @@ import torch
 
 from rlcli.algorithm.correction import sampler_correction
 from rlcli.reporting.diagnosis import Diagnosis
-from tests.support.batches import make_batch, make_config, make_learner, weight_change
+from tests.support.batches import change_completion, make_batch, make_config, make_learner, tokens_of, weight_change
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
 
 
-def correct(ratios, rollout_of, mode, lowest=None):
-    return sampler_correction(torch.tensor(ratios).log(), torch.tensor(rollout_of), mode, lowest, 3.0).tolist()
+def correct(ratios, sample_of, mode, lowest=None):
+    return sampler_correction(torch.tensor(ratios).log(), torch.tensor(sample_of), mode, lowest, 3.0).tolist()
 
 
 @pytest.mark.parametrize(
@@ -29,17 +29,16 @@ def test_the_four_modes_worked_by_hand(mode, expected):
 
 @pytest.mark.parametrize(("gap", "under_trls_default"), [(-0.01, 0.135), (0.01, 0)])
 def test_a_small_gap_on_200_tokens_wipes_out_a_sequence_weight_but_not_ours(gap, under_trls_default):
-    ratios, rollout_of = [math.exp(gap)] * 200, [0] * 200
-    assert correct(ratios, rollout_of, "sequence_mask") == pytest.approx([under_trls_default] * 200, abs=1e-3)
-    assert correct(ratios, rollout_of, make_config().trl.vllm_importance_sampling_mode) == pytest.approx(ratios)
+    ratios, sample_of = [math.exp(gap)] * 200, [0] * 200
+    assert correct(ratios, sample_of, "sequence_mask") == pytest.approx([under_trls_default] * 200, abs=1e-3)
+    assert correct(ratios, sample_of, make_config().trl.vllm_importance_sampling_mode) == pytest.approx(ratios)
 
 
 def update_with_gap(model, gap, **trl):
     config, plain = make_config(model, {"use_vllm": True} | trl, pack_length=40), load_plain(model)
     batch = make_batch([[0, 1, 0, 1], [3, 0, 1, 2]], config)
-    for group in batch.groups:
-        for rollout in group.rollouts:
-            rollout.sampler_logprobs = (plain_logprobs(plain, group.prompt.ids, rollout.ids) - gap).tolist()
+    for episode in batch.episodes:
+        change_completion(episode, logprobs=(plain_logprobs(plain, *tokens_of(episode)) - gap).tolist())
     return batch, *weight_change(make_learner(config), batch)
 
 
@@ -56,10 +55,9 @@ def update_with_gap(model, gap, **trl):
 def test_the_correction_weights_the_gradient(trl, factor, tiny_model):
     batch, change, metrics = update_with_gap(tiny_model(), 0.1, **trl)
     plain = load_plain(tiny_model())
-    for group in batch.groups:
-        for r in group.rollouts:
-            weight = factor(len(r.ids)) * r.advantage * r.token_weight
-            (weight * plain_logprobs(plain, group.prompt.ids, r.ids).sum()).backward()
+    for episode in batch.episodes:
+        weight = factor(episode.sampled_length) * episode.advantage / sum(e.sampled_length for e in batch.episodes)
+        (weight * plain_logprobs(plain, *tokens_of(episode)).sum()).backward()
     assert relative_error(change, gradient_of(plain)) < 1e-4
     assert metrics["sampler/logprob_gap"] == pytest.approx(0.1, abs=1e-4)
 

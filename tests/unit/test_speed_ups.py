@@ -8,9 +8,17 @@ from peft.tuners import lora
 
 from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import frozen, onednn
-from rlcli.sampling.builtin.batch import BuiltinSampler
-from rlcli.sampling.protocol import Request
-from tests.support.batches import LORA, make_batch, make_config, make_learner, make_policy, perturb, weight_change
+from tests.support.batches import (
+    LORA,
+    make_batch,
+    make_config,
+    make_learner,
+    make_policy,
+    make_sampler,
+    perturb,
+    requests_for,
+    weight_change,
+)
 from tests.support.plain import flat, plain_logprobs, relative_error
 from tests.support.tiny import make_tokenizer
 
@@ -56,8 +64,8 @@ def test_sampling_from_merged_copies_is_the_adapters_and_leaves_it_untouched(
     policy = make_policy(config)
     perturb(policy)
     before, layers = flat(policy.parameters()), list(policy.modules())
-    sampler = BuiltinSampler(policy, config.trl, CompletionDecoder(make_tokenizer(), [], []))
-    [[rollout]] = sampler.sample([Request([5, 6, 7], 1, seed=0)])
+    sampler = make_sampler(policy, config, CompletionDecoder(make_tokenizer(), [], []))
+    [completion] = sampler.sample(requests_for([5, 6, 7], 1, seed=0))
     assert (torch.equal(flat(policy.parameters()), before), list(policy.modules())) == (True, layers)
     assert bool(onednn_calls) == bool(share)
 
@@ -66,5 +74,5 @@ def test_sampling_from_merged_copies_is_the_adapters_and_leaves_it_untouched(
     for layer in plain.modules():
         if isinstance(layer, lora.Linear):
             layer.__class__ = lora.Linear
-    expected = plain_logprobs(plain, [5, 6, 7], rollout.ids)
-    torch.testing.assert_close(torch.tensor(rollout.sampler_logprobs), expected, atol=1e-4, rtol=0)
+    expected = plain_logprobs(plain, [5, 6, 7], completion.ids)
+    torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=0)

@@ -2,10 +2,9 @@
 
 import pytest
 
-from rlcli.commands.build import open_trainer
+from rlcli.commands.train import open_trainer
 from rlcli.config.resolve import tokenizer_spec
 from rlcli.data.tokenizer import load_tokenizer
-from rlcli.types import Rollout
 from tests.support.batches import trained_weights
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.tiny import make_tokenizer
@@ -24,9 +23,10 @@ def keys(project, tiny_model):
     return keys | {"optimizer": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "rollout.tool_workers": 2}
 
 
-def play(project, keys, scripts):
-    with open_trainer(project.config(keys | {"trl.num_generations": len(scripts)})) as trainer:
-        trainer.sampler.sample = scripted(make_tokenizer(), scripts)
+def play(project, keys, scripts, tokenizer=None):
+    with open_trainer(
+        project.config(keys | {"trl.num_generations": len(scripts)}), wrap_sampler=scripted(scripts, tokenizer)
+    ) as trainer:
         trainer.run()
     return project.read("rollouts")
 
@@ -65,17 +65,8 @@ def test_an_episodes_gradient_is_a_plain_forward_passes_with_tool_tokens_masked(
 def test_a_model_with_a_tool_format_of_its_own_gets_the_tokens_of_its_template(project, keys, template):
     keys |= {"chat_template": template, "special_tokens.eos_token": "<|im_end|>", "trl.num_generations": 2}
     tokenizer = load_tokenizer(tokenizer_spec(project.config(keys)))
-    with open_trainer(project.config(keys)) as trainer:
-        turns = iter([f"{ADD}\n{ADD}", call("add", "{oops"), "It is 5.", "Sorry."])
-        trainer.sampler.sample = lambda requests: [
-            [
-                Rollout(tokenizer.encode(next(turns) + "<|im_end|>", add_special_tokens=False), None, "stop")
-                for _ in range(r.count)
-            ]
-            for r in requests
-        ]
-        trainer.run()
-    row, malformed = project.read("rollouts")
+    scripts = [[f"{ADD}\n{ADD}", "It is 5."], [call("add", "{oops"), "Sorry."]]
+    row, malformed = play(project, keys, [[turn + "<|im_end|>" for turn in turns] for turns in scripts], tokenizer)
     assert results_of(malformed)[0].startswith("Error: Write a call as")
     assert results_of(row) == ["5", "5"]
     assert "# Tools" in tokenizer.decode(row["prompt_ids"])
@@ -107,16 +98,12 @@ def test_whatever_goes_wrong_goes_back_to_the_model_as_text(project, keys, monke
 def test_calls_and_tokens_are_limited(project, keys):
     keys |= {"rollout.max_tool_calls": 2, "rollout.max_tool_output": 10**4}
     endless, flooded = play(project, keys, [[ADD] * 9, [call("misbehave", '{"how": "flood"}')]])
-    assert (len(results_of(endless)), endless["finish_reason"]) == (2, "stop")
-    assert (results_of(flooded), flooded["finish_reason"]) == ([], "length")
+    assert (len(results_of(endless)), endless["finish_reason"], endless["stop_reason"]) == (2, "stop", "max_tool_calls")
+    assert (results_of(flooded), flooded["finish_reason"], flooded["stop_reason"]) == ([], "length", "length")
 
 
 def test_the_built_in_sampler_takes_the_next_turn_from_the_same_tokens(project, keys):
-    script = scripted(make_tokenizer(), [[ADD], ["A longer start. " + ADD]])
-    with open_trainer(project.config(keys | {"trl.num_generations": 2, "trl.max_completion_length": 130})) as trainer:
-        real = trainer.sampler.sample
-        trainer.sampler.sample = lambda requests: real(requests) if requests[0].max_tokens else script(requests)
-        trainer.run()
+    play(project, keys | {"trl.max_completion_length": 130}, [[ADD], ["A longer start. " + ADD]])
     assert [(len(row["loss_mask"]), row["loss_mask"][-1]) for row in project.read("rollouts")] == [(130, 1)] * 2
     assert project.read("metrics")[0]["sampler/logprob_gap"] < 1e-5
 

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import rlcli
 from rlcli.cli import app
-from rlcli.commands.build import open_trainer
+from rlcli.commands.train import open_trainer
 from rlcli.models.hardware import Hardware
 from rlcli.models.policy import Policy
 from rlcli.rewards import trial

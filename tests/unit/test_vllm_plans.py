@@ -10,22 +10,22 @@ from rlcli.planning.gpus import parse_gpus, visible_gpus
 from rlcli.planning.plan import DoesNotFit
 from rlcli.planning.planner import plan_devices
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.addresses import find_server, new_server
+from rlcli.sampling.vllm.addresses import find_servers, new_server
 from rlcli.sampling.vllm.client import ServerDown
-from rlcli.sampling.vllm.command import ServeCommand
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.server import MAX_RESTARTS, OwnServer
 from rlcli.system import network
 from rlcli.system.secrets import HIDDEN, hide_in_data
 from tests.support.batches import LORA, make_config
 from tests.support.models import folder_of, size_of, workload
+from tests.support.vllm import serve_command, server_of
 
 BOTH_SHARED = "trainer on GPU 0, 1; vLLM on GPU 0, 1 (shared)"
 
 
 def command_for(config, gpus=(), executable="vllm", log=None, processes=1):
     plan = plan_devices(workload("Qwen2.5-1.5B", config, gpus, processes), gpus).server
-    return ServeCommand(executable, config, ServerRecord("127.0.0.1", 1234, "name", log=log), plan, 800)
+    return serve_command(config, ServerRecord("127.0.0.1", 1234, "name", log=log), plan, 800, executable)
 
 
 @pytest.mark.parametrize(
@@ -111,32 +111,35 @@ def test_secrets_in_extra_args_are_hidden_and_an_api_key_is_refused():
 
 
 def test_only_a_shared_server_on_loopback_goes_without_a_token():
-    assert not new_server(make_config(), is_shared=True).token
-    assert new_server(make_config(vllm={"host": "0.0.0.0"}), is_shared=True).token
-    assert new_server(make_config(), is_shared=False).token != new_server(make_config(), is_shared=False).token
+    assert not new_server(server_of(make_config()), is_shared=True).token
+    assert new_server(server_of(make_config(vllm={"host": "0.0.0.0"})), is_shared=True).token
+    assert (
+        new_server(server_of(make_config()), is_shared=False).token
+        != new_server(server_of(make_config()), is_shared=False).token
+    )
 
 
 def test_a_listed_server_is_found_by_its_model_for_as_long_as_it_is_listed():
-    listing = ServerRecord("127.0.0.1", network.free_port(), "some/model", token="secret")
-    with registry.listed(listing):
-        assert find_server(make_config("some/model")) == listing
-        assert find_server(make_config("other/model")) is None
-        with pytest.raises(UserError, match="Another rlcli server has port"), registry.listed(listing):
+    record = ServerRecord("127.0.0.1", network.free_port(), "some/model", token="secret")
+    with registry.registered(record):
+        assert find_servers(server_of(make_config("some/model"))) == [record]
+        assert find_servers(server_of(make_config("other/model"))) == []
+        with pytest.raises(UserError, match="Another rlcli server has port"), registry.registered(record):
             pass
-    assert find_server(make_config("some/model")) is None
+    assert find_servers(server_of(make_config("some/model"))) == []
 
 
 def test_another_runs_own_server_is_never_used():
     port = network.free_port()
-    with registry.listed(ServerRecord("127.0.0.1", port, "some/model", is_shared=False)):
-        assert find_server(make_config("some/model")) is None
+    with registry.registered(ServerRecord("127.0.0.1", port, "some/model", is_shared=False)):
+        assert find_servers(server_of(make_config("some/model"))) == []
         with pytest.raises(UserError, match="Another run is using"):
-            find_server(make_config("some/model", {"vllm_server_port": port}))
+            find_servers(server_of(make_config("some/model", {"vllm_server_port": port})))
 
 
-def test_restarts_are_bounded(tmp_path):
+def test_restarts_are_bounded(tmp_path, loop):
     command = command_for(make_config(trl={"use_vllm": True}), executable="false", log=str(tmp_path / "log"))
-    server = OwnServer(command, version=None)
+    server = OwnServer(command, version=None, loop=loop)
     for _ in range(MAX_RESTARTS):
         server.recover(ServerDown("gone"))
     with pytest.raises(RunError, match="gone, after 3 restarts"):

@@ -21,10 +21,10 @@ def cut_by_tokens(lengths: Sequence[int], parts: int) -> list[int]:
     return numbers[: len(lengths)]
 
 
-def discounted(advantage: float, is_trained: Tensor, discount: float) -> Tensor:
-    """The reward sits on the last trained token. Tool output takes no time."""
-    tokens_after = is_trained.sum() - is_trained.cumsum(0)
-    return advantage * discount ** tokens_after.double() * is_trained
+def discounted(advantage: float, tokens: int, discount: float) -> Tensor:
+    """The reward sits on the last sampled token. Tool output takes no time."""
+    tokens_after = torch.arange(tokens - 1, -1, -1, dtype=torch.float64)
+    return advantage * discount**tokens_after
 
 
 def normalised_over_tokens(advantages: Tensor, is_trained: Tensor) -> Tensor:

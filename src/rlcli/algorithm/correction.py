@@ -10,12 +10,12 @@ from rlcli.config.specs import CorrectionMode
 
 
 def sampler_correction(
-    log_ratio: Tensor, rollout_of: Tensor, mode: CorrectionMode, lowest: float | None, highest: float
+    log_ratio: Tensor, sample_of: Tensor, mode: CorrectionMode, lowest: float | None, highest: float
 ) -> Tensor:
     """Each token's factor, from trainer minus sampler log-probs. Where those are NaN, the ratio is 1."""
     log_ratio = log_ratio.nan_to_num(0.0)
     if mode.startswith("sequence"):
-        log_ratio = torch.zeros_like(log_ratio).index_add(0, rollout_of, log_ratio)[rollout_of]
+        log_ratio = torch.zeros_like(log_ratio).index_add(0, sample_of, log_ratio)[sample_of]
     ratio = log_ratio.clamp(max=math.log(highest) + MAX_EXPONENT).exp()
     bounded = ratio.clamp(lowest, highest)
     return bounded if mode.endswith("truncate") else ratio.masked_fill(ratio != bounded, 0.0)

@@ -42,11 +42,11 @@ def clipped_policy_loss(ratio: Tensor, advantages: Tensor, epsilon_low: float, e
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - epsilon_low, 1 + epsilon_high) * advantages)
 
 
-def sequence_ratio(logprobs: Tensor, old_logprobs: Tensor, rollout_of: Tensor, is_trained: Tensor) -> Tensor:
+def sequence_ratio(logprobs: Tensor, old_logprobs: Tensor, sample_of: Tensor, is_trained: Tensor) -> Tensor:
     """For each token, the geometric mean of its completion's ratios (Zheng et al., GSPO, arXiv 2507.18071)."""
     log_ratio, zeros = (logprobs - old_logprobs).where(is_trained, 0.0), torch.zeros_like(logprobs)
-    totals, counts = (zeros.index_add(0, rollout_of, values) for values in (log_ratio, is_trained.to(zeros.dtype)))
-    return _bounded(totals / counts.clamp(min=1))[rollout_of].exp()
+    totals, counts = (zeros.index_add(0, sample_of, values) for values in (log_ratio, is_trained.to(zeros.dtype)))
+    return _bounded(totals / counts.clamp(min=1))[sample_of].exp()
 
 
 def cispo_loss(ratio: Tensor, logprobs: Tensor, advantages: Tensor, cap: float) -> Tensor:

@@ -47,7 +47,7 @@ def evaluate(
 
 
 def _check_same_split(config: Config) -> None:
-    from rlcli.storage.run_folder import RESOLVED_CONFIG
+    from rlcli.reporting.logs import RESOLVED_CONFIG
 
     with suppress(UserError):
         run = load_config(Path(config.output_dir).expanduser() / RESOLVED_CONFIG)
@@ -67,27 +67,30 @@ def _trained_model(config: Config) -> str | None:
 
 
 def _results(config: Config, model: str | None, with_base: bool, pass_score: float, console: Console) -> dict[str, Any]:
-    from rlcli.commands import evaluate as evaluating
+    from rlcli.commands.evaluate import evaluate
     from rlcli.reporting.display import without_library_bars
     from rlcli.reporting.estimates import difference, summarise
 
-    model = None if model == config.base_model else model
-    names = ({"model": model} if model else {}) | ({"base": None} if with_base or not model else {})
+    names: dict[str, str | None] = {}
+    if model and model != config.base_model:
+        names["model"] = model
+    if with_base or not names:
+        names["base"] = None
     results: dict[str, Any] = {"pass_score": pass_score}
     batches = {}
     for role, name in names.items():
         say(console, f"Scoring {name or config.base_model}")
         with without_library_bars(console):
-            batches[role] = batch = evaluating.evaluate(config, name)
+            batches[role] = batch = evaluate(config, name)
         results[role] = {
             "name": name or config.base_model,
             "prompts": len(batch.groups),
-            "samples": len(batch.groups[0].rollouts),
-            "mean_length": fmean(rollout.sampled_length for rollout in batch.rollouts),
-            "clipped_ratio": fmean(rollout.finish_reason == "length" for rollout in batch.rollouts),
+            "samples": len(batch.groups[0].episodes),
+            "mean_length": fmean(episode.sampled_length for episode in batch.episodes),
+            "clipped_ratio": fmean(episode.stop_reason == "length" for episode in batch.episodes),
             "rewards": summarise(batch, pass_score),
         }
-    if len({tuple(group.prompt.origin for group in batch.groups) for batch in batches.values()}) > 1:
+    if len({tuple(group.task.origin for group in batch.groups) for batch in batches.values()}) > 1:
         log.warning("The two models' tokenizers or limits keep different prompts, so they are not compared.")
     elif len(batches) == 2:
         results["difference"] = difference(batches["model"], batches["base"])
@@ -97,15 +100,16 @@ def _results(config: Config, model: str | None, with_base: bool, pass_score: flo
 def _show(console: Console, results: dict[str, Any]) -> None:
     scored = {role: results[role] for role in ("base", "model") if role in results}
     first = next(iter(scored.values()))
-    columns: dict[str, Any] = {role: one["rewards"] for role, one in scored.items()}
-    columns |= {"difference": results["difference"]} if "difference" in results else {}
+    columns: dict[str, Any] = {role: result["rewards"] for role, result in scored.items()}
+    if "difference" in results:
+        columns["difference"] = results["difference"]
     rows = []
     for name, reward in first["rewards"].items():
         rows.append([name, *(_with_interval(column[name], role == "difference") for role, column in columns.items())])
-        passes = {k: [one["rewards"][name]["pass_at"][k] for one in scored.values()] for k in reward["pass_at"]}
+        passes = {k: [result["rewards"][name]["pass_at"][k] for result in scored.values()] for k in reward["pass_at"]}
         rows += [[f"  pass@{k}", *map(_number, chances)] for k, chances in passes.items() if any(chances)]
-    rows.append(["tokens", *(f"{one['mean_length']:.1f}" for one in scored.values())])
-    rows.append(["cut off", *(f"{one['clipped_ratio']:.0%}" for one in scored.values())])
+    rows.append(["tokens", *(f"{result['mean_length']:.1f}" for result in scored.values())])
+    rows.append(["cut off", *(f"{result['clipped_ratio']:.0%}" for result in scored.values())])
     show_table(console, ["", *columns], rows)
     say(
         console,

@@ -15,7 +15,6 @@ from rlcli.cli.exits import clean_exit
 from rlcli.config.layout import fewest_processes, make_layout
 from rlcli.config.loading import read_config
 from rlcli.config.notes import log_notes
-from rlcli.config.schema import Config
 from rlcli.reporting.preview import show_preview
 from rlcli.reporting.terminal import receiving_notes, say, showing_notes
 from rlcli.system.errors import Problems, UserError
@@ -62,7 +61,11 @@ def _check(
         return reading.problems, {}
     problems = Problems(config._origin.locate, reading.problems)
     if not schema_only:
-        facts = _check_in_full(config, processes, gpus, problems)
+        from rlcli.commands.validate import validate
+        from rlcli.reporting.display import without_library_bars
+
+        with without_library_bars(Console()):
+            facts = validate(config, processes, gpus, problems)
         return problems.found, facts
     fewest = fewest_processes(config)
     if gpus is not None:
@@ -70,26 +73,6 @@ def _check(
     problems.attempt(make_layout, config, processes or fewest)
     log_notes(config, processes or max(2, fewest))  # No key is idle just because one process was assumed.
     return problems.found, {}
-
-
-def _check_in_full(config: Config, processes: int | None, gpus: str | None, problems: Problems) -> dict[str, Any]:
-    from rlcli.commands import validate as validation
-    from rlcli.commands.choices import with_sampler_chosen
-    from rlcli.commands.processes import with_default_processes
-    from rlcli.planning.gpus import parse_gpus
-    from rlcli.reporting.display import without_library_bars
-
-    described = [] if gpus is None else problems.attempt(parse_gpus, gpus)
-    if described is None:
-        return {}
-    config = with_sampler_chosen(config, assumes_vllm=bool(described))
-    if processes is None:
-        config, processes = with_default_processes(config, described)
-        processes = max(processes, fewest_processes(config))
-    layout = problems.attempt(make_layout, config, processes) or make_layout(config, fewest_processes(config))
-    log_notes(config, layout.processes)
-    with without_library_bars(Console()):
-        return validation.validate(config, layout, described, problems)
 
 
 def _print_json(check: Callable[[], Findings]) -> None:

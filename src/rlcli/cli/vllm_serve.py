@@ -7,6 +7,7 @@ from rich.console import Console
 
 from rlcli.cli.arguments import ConfigPath, config_from
 from rlcli.cli.exits import clean_exit
+from rlcli.config.resolve import model_spec, server_spec
 from rlcli.reporting.terminal import say, showing_notes
 
 
@@ -27,10 +28,11 @@ def vllm_serve(
     console = Console()
     with clean_exit(), showing_notes(console):
         settings = config_from(config, context, {"vllm.host": host, "vllm.port": port})
-        require_executable(settings)
-        listing = new_server(settings, is_shared=True)
-        listing = replace(listing, log=str(registry.log_path(listing.port)))
-        with registry.listed(listing):  # Before the slow imports, so that a run started just after us waits for us.
+        spec = server_spec(settings, model_spec(settings))
+        require_executable(spec)
+        record = new_server(spec, is_shared=True)
+        record = replace(record, log=str(registry.log_path(record.port)))
+        with registry.registered(record):  # Before the slow imports, so that a run started just after us waits for us.
             from rlcli.commands.serve import serve
 
-            serve(settings, listing, num_processes, show=partial(say, console))
+            serve(settings, record, num_processes, show=partial(say, console))

@@ -1,61 +1,65 @@
-"""Settle what a config leaves open."""
+"""Settle what a config leaves open. Each choice becomes a setting, and so is recorded in config.resolved.yaml."""
 
-from rlcli.commands.prepare import Inputs
+import logging
+from dataclasses import asdict
+
+from rlcli.config.overrides import with_settings
+from rlcli.config.resolve import model_spec, server_spec
 from rlcli.config.schema import Config
-from rlcli.models.lora import stored_adapter
+from rlcli.config.specs import Schedule
+from rlcli.models.lora import stored_lora
 from rlcli.planning.gpus import visible_gpus
 from rlcli.planning.plan import DevicePlan
 from rlcli.sampling.vllm.installation import find_executable
+from rlcli.storage.checkpoints import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 def with_sampler_chosen(config: Config, assumes_vllm: bool = False) -> Config:
     """`trl.use_vllm` stays unset only where vLLM is at hand. There the plan uses it if it fits."""
     if config.trl.use_vllm is not None:
         return config
-    is_at_hand = assumes_vllm or bool(visible_gpus() and find_executable(config))
+    is_at_hand = assumes_vllm or bool(visible_gpus() and find_executable(server_spec(config, model_spec(config))))
     if config.vllm.servers or (is_at_hand and config.vllm.max_model_len):
-        return _with_trl(config, use_vllm=True)
-    return config if is_at_hand else _with_trl(config, use_vllm=False)
-
-
-def _with_trl(config: Config, **settings: object) -> Config:
-    return config.model_copy(update={"trl": config.trl.model_copy(update=settings)})
+        return with_settings(config, {"trl.use_vllm": True})
+    return config if is_at_hand else with_settings(config, {"trl.use_vllm": False})
 
 
 def with_adapters_own_settings(config: Config) -> Config:
     """The server and the resolved config must describe the adapter that is really trained."""
     if not config.lora_model_dir:
         return config
-    lora = stored_adapter(config)
-    targets = lora.target_modules
-    settings = {
-        "lora_r": max([lora.r, *(lora.rank_pattern or {}).values()]),
-        "lora_alpha": int(lora.lora_alpha),
-        "lora_dropout": lora.lora_dropout,
-        "lora_target_linear": False,
-        "lora_target_modules": targets if targets is None or isinstance(targets, str) else sorted(targets),
-        "lora_modules_to_save": lora.modules_to_save or [],
-        "peft_use_rslora": lora.use_rslora,
-    }
-    return config.model_copy(update=settings)
+    lora = asdict(stored_lora(config.locate(config.lora_model_dir)))
+    settings = {f"lora_{name}": value for name, value in lora.items() if f"lora_{name}" in Config.model_fields}
+    return with_settings(config, settings | {"peft_use_rslora": lora["use_rslora"]})
 
 
-def as_used(config: Config, inputs: Inputs, devices: DevicePlan) -> Config:
+def with_stored_step_size(config: Config, checkpoint: Checkpoint) -> Config:
+    """By default a step grows with the number of processes, which must not change a run halfway."""
+    stored = checkpoint.progress.config["prompts_per_step"]
+    if config.prompts_per_step not in (None, stored):
+        log.warning(f"`prompts_per_step` stays {stored}, as in the checkpoint, and not {config.prompts_per_step}.")
+    return with_settings(config, {"prompts_per_step": stored})
+
+
+def as_used(config: Config, schedule: Schedule, devices: DevicePlan) -> Config:
     """The config with its defaults worked out, in a form that works from any folder.
 
     The server's place and memory stay as the user gave them, so that another machine gets a plan of its own.
     """
-    return _with_trl(config, reward_weights=config.trl.weights, use_vllm=devices.uses_vllm).model_copy(
-        update={
-            "search_paths": [str(folder) for folder in config.folders],
-            "prompts_per_step": inputs.plan.prompts_per_step,
-            "max_steps": inputs.plan.steps,
-            "warmup_steps": inputs.plan.warmup_steps,
-            "warmup_ratio": None,
-            "pack_length": devices.rows.pack_length,
-            "gradient_checkpointing": devices.rows.gradient_checkpointing,
-            # Running the copy must not wipe or rewind the run that it came from.
-            "overwrite_output_dir": False,
-            "resume_from_checkpoint": None,
-        }
-    )
+    settings = {
+        "search_paths": [str(folder) for folder in config.folders],
+        "prompts_per_step": schedule.prompts_per_step,
+        "max_steps": schedule.steps,
+        "warmup_steps": schedule.warmup_steps,
+        "warmup_ratio": None,
+        "pack_length": devices.rows.pack_length,
+        "gradient_checkpointing": devices.rows.gradient_checkpointing,
+        "trl.reward_weights": config.trl.weights,
+        "trl.use_vllm": devices.uses_vllm,
+        # Running the copy must not wipe or rewind the run that it came from.
+        "overwrite_output_dir": False,
+        "resume_from_checkpoint": None,
+    }
+    return with_settings(config, settings)

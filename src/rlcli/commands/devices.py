@@ -6,17 +6,18 @@ from dataclasses import replace
 
 import psutil
 
-from rlcli.commands.prepare import Inputs
-from rlcli.config.layout import Layout
+from rlcli.commands.prepare import Run
+from rlcli.config.resolve import rewards_spec, server_spec
 from rlcli.config.schedule import prompts_per_step
 from rlcli.config.schema import Config
+from rlcli.config.specs import Layout, ServerSpec
 from rlcli.parallel.world import World
 from rlcli.planning.advice import plan_or_refuse
 from rlcli.planning.gpus import Gpu, visible_gpus
 from rlcli.planning.model_size import ModelSize, reward_model_bytes
 from rlcli.planning.plan import DevicePlan, gigabytes
 from rlcli.planning.workload import Choices, RunningServer, Workload, width_of
-from rlcli.sampling.vllm.addresses import find_planned_server, one_per_server
+from rlcli.sampling.vllm.addresses import find_planned_servers
 from rlcli.sampling.vllm.installation import find_executable, importable_version, installed_version
 
 log = logging.getLogger(__name__)
@@ -25,12 +26,13 @@ ASSUMED_PROMPT_LENGTH = 512
 SERVER_DTYPES = {"auto": None, "half": "float16", "float": "float32"}
 
 
-def plan_here(config: Config, inputs: Inputs, world: World, trains: bool = True, is_frozen: bool = False) -> DevicePlan:
+def plan_here(run: Run, world: World) -> DevicePlan:
     """The plan of a run that is about to start, for the GPUs of its first machine."""
-    assert inputs.model_size
     gpus = visible_gpus()
-    work = describe_run(config, inputs.model_size, world.layout, gpus, inputs.longest_prompt)
-    work = replace(on_this_machine(work, config), trainers=world.processes_per_node, trains=trains, is_frozen=is_frozen)
+    work = describe_run(run.config, run.model_size, world.layout, gpus, run.longest_prompt)
+    work = replace(on_this_machine(work, server_spec(run.config, run.model)), trainers=world.processes_per_node)
+    if not run.trains:
+        work = work.for_evaluation(run.model)
     plan = plan_run(work, gpus)
     check_host_memory(work, plan)
     return plan
@@ -68,7 +70,7 @@ def describe_run(
         offloads=config.fsdp.offload_params and bool(gpus),
         reshards=config.fsdp.reshard_after_forward,
         uses_flash=bool(gpus) and is_bfloat16 and config.flash_attention is not False,
-        reward_bytes=reward_model_bytes(config) * max(config.rewards.workers, 1) if gpus else 0,
+        reward_bytes=reward_model_bytes(rewards_spec(config)) * max(config.rewards.workers, 1) if gpus else 0,
         choices=choices,
         running_server=RunningServer() if config.chooses_servers and trl.vllm_mode != "colocate" else None,
         colocates=trl.vllm_mode == "colocate",
@@ -78,14 +80,14 @@ def describe_run(
     )
 
 
-def on_this_machine(work: Workload, config: Config) -> Workload:
+def on_this_machine(work: Workload, server: ServerSpec) -> Workload:
     """With what this machine adds: a server that is already running, and the vLLM that is installed."""
-    if config.trl.use_vllm is False:
+    if work.choices.use_vllm is False:
         return replace(work, running_server=None)
-    if listing := find_planned_server(one_per_server(config)[0]):
-        running = RunningServer(tuple(listing.gpus or ()), listing.memory_share, listing.sleeps)
+    if found := find_planned_servers(server):
+        running = RunningServer(tuple(found[0].gpus or ()), found[0].memory_share, found[0].sleeps)
         return replace(work, running_server=running)
-    executable = find_executable(config)
+    executable = find_executable(server)
     version = installed_version(executable) if executable else None
     return replace(work, running_server=None, can_use_nccl=bool(version) and version == importable_version())
 

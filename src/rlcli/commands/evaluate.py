@@ -1,74 +1,64 @@
-"""Score a model, an adapter or a checkpoint on a config's evaluation set."""
+"""`rlcli eval`: score a model, an adapter or a checkpoint on a config's evaluation set."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import file_exists
 
-from rlcli.commands.build import Job, start_episodes
-from rlcli.commands.choices import as_used, with_adapters_own_settings, with_sampler_chosen
+from rlcli.commands import build
 from rlcli.commands.devices import plan_here
-from rlcli.commands.machine import check_machine
-from rlcli.commands.prepare import load_inputs
-from rlcli.config.layout import Layout
+from rlcli.commands.prepare import prepare
+from rlcli.config import resolve
 from rlcli.config.schema import Config
-from rlcli.models.hardware import select_hardware
+from rlcli.config.specs import ModelSpec
+from rlcli.models.lora import stored_lora
 from rlcli.parallel.world import World
-from rlcli.rollout.evaluation import Evaluator
 from rlcli.storage.checkpoints import STATE_FILE, open_checkpoint
 from rlcli.system.errors import Problems, UserError, first_line
 from rlcli.types import Batch
 
 ADAPTER_FILE = "adapter_config.json"
-# With these, the parts that only training needs take no memory and make no demands.
-NOT_TRAINING: dict[str, object] = {"optimizer": "sgd", "hub_model_id": None, "max_steps": 1, "lr_scheduler": "constant"}
-NOT_TRAINING |= {"lr_scheduler_kwargs": {}, "lora_model_dir": None}
 
 
-def evaluate(config: Config, model: str | None) -> Batch:
-    """With no `model`, the config's base model. The same prompts get the same random numbers with every model."""
-    config, checkpoint = _config_for(with_sampler_chosen(config), model)
-    with ExitStack() as stack:
-        scratch, problems = (
-            Path(stack.enter_context(TemporaryDirectory(prefix="rlcli-"))),
-            Problems(config._origin.locate),
-        )
-        check_machine(config, problems)
-        inputs = load_inputs(config, Layout(), scratch, problems)
-        problems.raise_any()
-        assert inputs and inputs.evaluation
-        world, is_frozen = World(), checkpoint is None
-        devices = plan_here(config, inputs, world, trains=False, is_frozen=is_frozen)
-        config = as_used(config, inputs, devices)
-        job = Job(config, inputs.plan, devices, inputs.text, len(inputs.tokenizer), is_frozen)
-        engine, episodes = start_episodes(job, inputs, select_hardware(config), world, scratch, stack)
-        episodes.sampler.sync(version=0)
+def evaluate(config: Config, name: str | None) -> Batch:
+    """With no name, the config's base model. The same prompts get the same random numbers with every model."""
+    model, checkpoint = _model_named(config, name)
+    world, problems = World(), Problems(config._origin.locate)
+    run = prepare(config, world.layout, problems, here=problems, evaluated=model)
+    problems.raise_any()
+    assert run and run.evaluation
+    with TemporaryDirectory(prefix="rlcli-") as scratch, ExitStack() as stack:
+        engine, sampler, runner = build.start(run, plan_here(run, world), world, Path(scratch), stack)
+        sampler.sync(version=0)
         if checkpoint:
             engine.tensors.load(checkpoint, with_optimizer=False)
-            episodes.sampler.sync(version=1)
-        return Evaluator(inputs.evaluation, episodes, config).run(steps_done=0)
+            sampler.sync(version=1)
+        spec = resolve.stream_spec(config)
+        return runner.evaluate(run.evaluation, spec.evaluation_group_size, spec.seed, steps_done=0)
 
 
-def _config_for(config: Config, model: str | None) -> tuple[Config, Path | None]:
-    """The config that loads the model, and the checkpoint whose weights then replace its own."""
-    trl = config.trl.model_copy(update={"beta": 0.0, "vllm_enable_sleep_mode": False})
-    plain = NOT_TRAINING | {"trl": trl, "objective": type(config.objective)(), "adapter": None}
-    folder = config.find(model) if model else None
-    if model is None:
-        return config.model_copy(update=plain), None
-    if (folder / ADAPTER_FILE).exists() if folder else _is_adapter_on_the_hub(model):
-        adapter = {"adapter": config.adapter or "lora", "lora_model_dir": str(folder or model)}
-        return with_adapters_own_settings(config.model_copy(update=plain | adapter)), None
+def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Path | None]:
+    """The model to load, and the checkpoint whose weights then replace its own."""
+    # Under QLoRA the base stays in 4 bits, so that the difference from it is what the adapter has learned.
+    base = replace(resolve.model_spec(config), lora=None, is_frozen=True)
+    if name is None:
+        return base, None
+    folder, source = config.find(name), config.locate(name)
+    if _is_adapter(name, folder):
+        return replace(base, lora=stored_lora(source)), None
     if folder and (folder / STATE_FILE).exists():
-        return config.model_copy(update=plain), open_checkpoint(folder).path
+        return replace(base, is_quantised=False, is_frozen=False), open_checkpoint(folder).path
     if folder and not (folder / "config.json").exists():
         raise UserError(f"--model: {folder} holds no model, adapter or checkpoint. Give one, or train first.")
-    other = {"base_model": str(folder or model), "revision_of_model": None, "tokenizer_config": None}
-    return config.model_copy(update=plain | other), None
+    tokenizer = replace(base.tokenizer, name=source, key="base_model", revision=None)
+    return replace(base, name=source, source=source, revision=None, tokenizer=tokenizer, is_quantised=False), None
 
 
-def _is_adapter_on_the_hub(name: str) -> bool:
+def _is_adapter(name: str, folder: Path | None) -> bool:
+    if folder:
+        return (folder / ADAPTER_FILE).exists()
     try:
         return file_exists(name, ADAPTER_FILE)
     except Exception as error:  # The Hub's client raises its own errors and those of its HTTP library.

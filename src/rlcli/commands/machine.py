@@ -6,23 +6,24 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
+from rlcli.config.resolve import server_spec
 from rlcli.config.schema import Config
+from rlcli.config.specs import ModelSpec
 from rlcli.planning.gpus import visible_gpus
-from rlcli.sampling.vllm.addresses import find_server, one_per_server
+from rlcli.sampling.vllm.addresses import find_servers
 from rlcli.sampling.vllm.installation import require_executable
-from rlcli.storage.hub import check_hub_token
 from rlcli.system.errors import Problems, UserError
 
 
-def check_machine(config: Config, problems: Problems) -> None:
-    problems.attempt(check_hub_token, config)
-    if config.adapter == "qlora" and not find_spec("bitsandbytes"):
+def check_machine(config: Config, model: ModelSpec, problems: Problems) -> None:
+    if model.is_quantised and not find_spec("bitsandbytes"):
         problems.add("`adapter: qlora` needs bitsandbytes. Run `pip install bitsandbytes`.")
     if visible_gpus():
         problems.attempt(check_compiler)
+    server = server_spec(config, model)
     with problems.collecting():
-        if config.trl.use_vllm is not False and not find_server(one_per_server(config)[0]):
-            require_executable(config)
+        if config.trl.use_vllm is not False and not find_servers(server):
+            require_executable(server)
 
 
 def check_compiler() -> None:

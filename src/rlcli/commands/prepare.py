@@ -1,129 +1,190 @@
-"""Load and check everything that a run needs besides weights."""
+"""Load and check all that a run needs besides weights, so that a mistake costs seconds. Every command starts here."""
 
-import logging
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import datetime
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, set_seed
 
-from rlcli.config.layout import Layout
+from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen, with_stored_step_size
+from rlcli.commands.machine import check_machine
+from rlcli.config import resolve
+from rlcli.config.notes import log_notes
 from rlcli.config.origin import dotted
 from rlcli.config.rules import broken_rules
-from rlcli.config.schedule import Schedule, make_schedule
+from rlcli.config.schedule import make_schedule
 from rlcli.config.schema import Config
-from rlcli.data.prompts import PromptSet, load_prompts
-from rlcli.data.renderer import CompletionDecoder
-from rlcli.data.sources import open_source
-from rlcli.data.table import Table
+from rlcli.config.specs import Layout, ModelSpec, Schedule
+from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.data.tasks import TaskSet, check_sources, load_tasks, warn_of_blanks
 from rlcli.data.tokenizer import load_tokenizer
 from rlcli.data.tool_formats import ToolFormat, choose_format
 from rlcli.models.loading import end_of_turn_ids, load_model_config
 from rlcli.models.probe import is_hybrid
 from rlcli.planning.model_size import ModelSize, measure_model
-from rlcli.rewards.calls import Reward
-from rlcli.rewards.probes import probe_rollouts
-from rlcli.rewards.trial import Probe, check_rewards
-from rlcli.storage.hub import check_hub_id
+from rlcli.rewards.function import Reward
+from rlcli.rewards.probes import probe_group
+from rlcli.rewards.trial import Probes, check_rewards
+from rlcli.storage.checkpoints import Checkpoint
+from rlcli.storage.hub import check_hub_id, check_hub_token
+from rlcli.storage.resuming import find_checkpoint
+from rlcli.storage.run_folder import check_free, check_writable
 from rlcli.system.errors import Problems, UserError
 from rlcli.system.secrets import hidden_keys
-from rlcli.tools.toolbox import Schema, describe_tools
+from rlcli.tools.toolbox import Tool, describe_tools
 from rlcli.training.optimizer import learning_rate_schedule
-
-log = logging.getLogger(__name__)
 
 MOST_DATASETS_PROBED = 4
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Run:
+    config: Config  # With what rlcli has chosen so far.
+    model: ModelSpec
     model_config: PreTrainedConfig
-    model_size: ModelSize | None  # None only if there are problems.
-    tokenizer: PreTrainedTokenizerBase
-    text: CompletionDecoder
-    training: PromptSet
-    evaluation: PromptSet | None
-    plan: Schedule
-    probes: list[Probe]
+    model_size: ModelSize
+    renderer: Renderer
+    decoder: CompletionDecoder
+    training: TaskSet
+    evaluation: TaskSet | None
     rewards: list[Reward]
-    tool_schemas: list[Schema]
+    probes: Probes
+    tools: list[Tool]
     tool_format: ToolFormat | None
+    schedule: Schedule | None  # None if a model is only evaluated.
+    checkpoint: Checkpoint | None
+    started_at: datetime
+
+    @property
+    def trains(self) -> bool:
+        return self.schedule is not None
 
     @property
     def longest_prompt(self) -> int:
-        return max(int(prompts.lengths.max()) for prompts in (self.training, self.evaluation) if prompts)
+        return max(int(tasks.lengths.max()) for tasks in (self.training, self.evaluation) if tasks)
 
 
-def load_inputs(config: Config, layout: Layout, scratch: Path, problems: Problems) -> Inputs | None:
-    """Every check that can run does, and adds what it finds to `problems`. With no problems there are inputs."""
+def prepare(
+    config: Config,
+    layout: Layout,
+    problems: Problems,
+    here: Problems,
+    evaluated: ModelSpec | None = None,
+    runs_here: bool = True,
+) -> Run | None:
+    """Every check that can run does. If none finds a problem, there is a run.
+
+    `here` gets the problems that only this machine has. With `evaluated`, that model is scored and none is trained.
+    """
+    config, checkpoint = with_sampler_chosen(config, assumes_vllm=not runs_here), None
+    if not evaluated:
+        config, checkpoint = check_training(config, layout, problems, here)
+    model = evaluated or resolve.model_spec(config)
+    if runs_here:
+        check_machine(config, model, here)
     set_seed(config.seed)  # Transforms may draw random numbers.
+
+    model_config, model_size = check_model(config, model, layout, problems)
+    tokenizer = None
+    if model_config or config.tokenizer_config:
+        tokenizer = problems.attempt(load_tokenizer, model.tokenizer)
+    tools = describe_tools(resolve.tools_spec(config), problems) if config.rollout.tools else []
+    if tokenizer is None:
+        check_without_tokenizer(config, problems)
+        return None
+
+    started_at = checkpoint.progress.started_at if checkpoint else datetime.now()
+    renderer, tool_format = _make_renderer(config, tokenizer, tools, started_at)
+    sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context_length(config, model_config))
+    if sets is None or model_config is None:
+        _check_rewards(config, {}, None, problems)
+        return None
+    training, evaluation = sets
+
+    schedule = None
+    if not evaluated and (
+        schedule := problems.attempt(make_schedule, config, len(training), layout.data_parallel_size)
+    ):
+        problems.attempt(learning_rate_schedule, resolve.optimizer_spec(config), schedule)
+    stops = [*(tool_format.stops if tool_format else []), *config.rollout.stop]
+    decoder = CompletionDecoder(tokenizer, end_of_turn_ids(model, model_config, tokenizer), stops)
+    probes = _make_probes(config, training, evaluation, renderer, decoder)
+    rewards = _check_rewards(config, probes, schedule, problems)
+    warn_of_blanks([tasks for tasks in sets if tasks], {name: r.name for r in rewards for name in r.required})
+    if model_size is None or not (evaluated or schedule):
+        return None
+    parts = renderer, decoder, training, evaluation, rewards, probes, tools, tool_format
+    return Run(config, model, model_config, model_size, *parts, schedule, checkpoint, started_at)
+
+
+def check_training(
+    config: Config, layout: Layout, problems: Problems, here: Problems
+) -> tuple[Config, Checkpoint | None]:
+    """Check where the run writes, and take over the settings of a checkpoint or an adapter that it goes on from."""
+    log_notes(config, layout.processes)
+    output, checkpoint = resolve.output_spec(config), None
+    with problems.collecting():
+        check_writable(output)
+        if checkpoint := find_checkpoint(output):
+            config = with_stored_step_size(config, checkpoint)
+        here.attempt(check_free, output, checkpoint.path if checkpoint else None)
+    problems.attempt(check_hub_id, output)
+    here.attempt(check_hub_token, output)
+    return problems.attempt(with_adapters_own_settings, config) or config, checkpoint
+
+
+def check_model(
+    config: Config, model: ModelSpec, layout: Layout, problems: Problems
+) -> tuple[PreTrainedConfig | None, ModelSize | None]:
+    # A Config that was made in Python has not been through the loader's checks.
     problems.add(*broken_rules(config))
     for path in hidden_keys(config.as_written()):
         problems.add(f"`{dotted(path)}` is a secret that was left out when this config was written. Put it back.")
-    problems.attempt(check_hub_id, config)
-    model_config = problems.attempt(load_model_config, config)
-    tokenizer = problems.attempt(load_tokenizer, config) if model_config or config.tokenizer_config else None
-    model_size = None
-    if model_config:
-        problems.attempt(_check_context_size, model_config, layout.context)
-        model_size = problems.attempt(measure_model, config, model_config)
-    if not tokenizer:
-        check_sources(config, problems)
-    schemas = describe_tools(config, problems) if config.rollout.tools else []
-    tools = choose_format(tokenizer, schemas, config.trl.chat_template_kwargs) if tokenizer and schemas else None
-    context, encoder = context_length(config, model_config), tools.encoder if tools else None
-    sets = tokenizer and problems.attempt(load_prompts, config, tokenizer, context, scratch, encoder)
-    if not (model_config and tokenizer and sets):
-        check_rewards(config, [], 0, problems)
-        return None
+    if (model_config := problems.attempt(load_model_config, model)) is None:
+        return None, None
+    problems.attempt(_check_context_size, model_config, layout.context)
+    return model_config, problems.attempt(measure_model, model, model_config, config.trl.router_aux_loss_coef)
 
-    training, evaluation = sets
-    if plan := problems.attempt(make_schedule, config, len(training), layout.data_parallel_size):
-        problems.attempt(learning_rate_schedule, config, plan)
-    stops = [*(tools.stops if tools else []), *config.rollout.stop]
-    text = CompletionDecoder(tokenizer, end_of_turn_ids(config, model_config, tokenizer), stops)
-    probes = [
-        Probe(key, prompt, probe_rollouts(prompt, tokenizer, text, config.trl))
-        for key, prompts in (("datasets", training), ("test_datasets", evaluation if config.test_datasets else None))
-        for prompt in (prompts.first_of_each_dataset()[:MOST_DATASETS_PROBED] if prompts else [])
-    ]
-    rewards = check_rewards(config, probes, plan.steps if plan else 1, problems)
-    _warn_of_blanks([*training.tables, *(evaluation.tables if evaluation else [])], rewards)
-    if not plan:
-        return None
-    return Inputs(
-        model_config, model_size, tokenizer, text, training, evaluation, plan, probes, rewards, schemas, tools
-    )
+
+def check_without_tokenizer(config: Config, problems: Problems) -> None:
+    """All that can then be said is whether the data opens and the rewards load."""
+    check_sources(resolve.data_spec(config), problems)
+    _check_rewards(config, {}, None, problems)
 
 
 def context_length(config: Config, model_config: PreTrainedConfig | None) -> int | None:
-    limits = [model_config and getattr(model_config.get_text_config(), "max_position_embeddings", None)]
-    limits += [config.vllm.max_model_len] if config.trl.use_vllm else []
-    return min((limit for limit in limits if limit), default=None)
+    limits = []
+    if model_config:
+        limits.append(getattr(model_config.get_text_config(), "max_position_embeddings", None))
+    if config.trl.use_vllm:
+        limits.append(config.vllm.max_model_len)
+    return min(filter(None, limits), default=None)
 
 
-def _warn_of_blanks(tables: list[Table], rewards: list[Reward]) -> None:
-    needed = {name: reward.name for reward in rewards for name in reward.required}
-    for table in dict.fromkeys(tables):
-        for name, reward in needed.items():
-            place = f"`{name}`, which the reward `{reward}` needs,"
-            if name in table.first_blank:
-                log.warning(
-                    f"{place} is empty in {table.blanks[name]:,} of {len(table.lengths):,} rows. "
-                    f"The first is {table.first_blank[name]}. Fill them in or remove them."
-                )
-            elif name not in table.columns and any(name in other.columns for other in tables):
-                log.warning(
-                    f"{place} is not in `{table.reader.source.path}`, so there it is None. "
-                    "Rename the column, or have the reward return None for such rows."
-                )
+def _make_renderer(
+    config: Config, tokenizer: PreTrainedTokenizerBase, tools: list[Tool], started_at: datetime
+) -> tuple[Renderer, ToolFormat | None]:
+    # Some templates write today's date. The run's first day stands in, or prompts would change at midnight.
+    variables = {"strftime_now": started_at.strftime} | config.trl.chat_template_kwargs
+    if not tools:
+        return Renderer(tokenizer, variables), None
+    tool_format = choose_format(tokenizer, [tool.schema for tool in tools], variables)
+    return tool_format.renderer, tool_format
 
 
-def check_sources(config: Config, problems: Problems) -> None:
-    """Without a tokenizer, all that can be said of the data is whether it opens."""
-    for key in ("datasets", "test_datasets"):
-        for index, source in enumerate(getattr(config, key)):
-            with problems.collecting():
-                next(open_source(source, f"{key}[{index}]", config, for_evaluation=key == "test_datasets"), None)
+def _make_probes(
+    config: Config, training: TaskSet, evaluation: TaskSet | None, renderer: Renderer, decoder: CompletionDecoder
+) -> Probes:
+    sets = {"datasets": training}
+    if evaluation and config.test_datasets:
+        sets["test_datasets"] = evaluation
+    firsts = {key: tasks.first_of_each_dataset()[:MOST_DATASETS_PROBED] for key, tasks in sets.items()}
+    length = config.trl.max_completion_length
+    return {key: [probe_group(task, renderer, decoder, length) for task in tasks] for key, tasks in firsts.items()}
+
+
+def _check_rewards(config: Config, probes: Probes, schedule: Schedule | None, problems: Problems) -> list[Reward]:
+    steps = schedule.steps if schedule else 1
+    return check_rewards(resolve.rewards_spec(config), probes, config.trl.num_generations, steps, problems)
 
 
 def _check_context_size(model_config: PreTrainedConfig, size: int) -> None:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen
 from rlcli.commands.devices import describe_run, on_this_machine
 from rlcli.config.layout import fewest_processes, make_layout
+from rlcli.config.overrides import with_settings
+from rlcli.config.resolve import model_spec, server_spec
 from rlcli.config.schedule import prompts_per_step
 from rlcli.config.schema import Config
 from rlcli.models.loading import load_model_config
@@ -15,14 +17,12 @@ from rlcli.planning.gpus import Gpu, visible_gpus
 from rlcli.planning.model_size import measure_model
 from rlcli.planning.plan import DoesNotFit
 from rlcli.planning.planner import plan_devices
-from rlcli.sampling.vllm.addresses import find_planned_server, one_per_server
+from rlcli.sampling.vllm.addresses import find_planned_servers
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.system import network
 from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
-
-BATCH_KEYS = ("micro_batch_size", "gradient_accumulation_steps")
 
 
 def with_default_processes(config: Config, described: Sequence[Gpu] = (), nodes: int = 1) -> tuple[Config, int]:
@@ -60,8 +60,9 @@ def _with_fixed_step_size(config: Config) -> Config:
     if config.prompts_per_step or config.trl.generation_batch_size:
         return config
     prompts = prompts_per_step(config, make_layout(config, fewest_processes(config)).data_parallel_size)
-    defaults = {key: Config.model_fields[key].default for key in BATCH_KEYS}
-    return config.model_copy(update=defaults | {"prompts_per_step": prompts})
+    return with_settings(
+        config, {"prompts_per_step": prompts, "micro_batch_size": None, "gradient_accumulation_steps": None}
+    )
 
 
 def _rounded_to_layout(config: Config, gpus: int) -> int:
@@ -73,7 +74,7 @@ def _on_one_machine(config: Config, gpus: Sequence[Gpu], is_here: bool) -> int:
     config = with_sampler_chosen(config, assumes_vllm=not is_here)
     if config.trl.use_vllm is False:
         left_to_vllm = [0]
-    elif is_here and (servers := _running_servers(config)):
+    elif is_here and (servers := find_planned_servers(server_spec(config, model_spec(config)))):
         left_to_vllm = [max(_held_by(server, gpus) for server in servers)]
     elif config.chooses_servers:
         left_to_vllm = [0]
@@ -83,10 +84,6 @@ def _on_one_machine(config: Config, gpus: Sequence[Gpu], is_here: bool) -> int:
     # A process that is alone gathers no weights, so it may fit where several do not.
     counts = list(dict.fromkeys([*counts, fewest_processes(config)]))
     return counts[0] if len(counts) == 1 else _first_that_fits(config, gpus, counts, is_here)
-
-
-def _running_servers(config: Config) -> list[ServerRecord]:
-    return [server for one in one_per_server(config) if (server := find_planned_server(one))]
 
 
 def _held_by(server: ServerRecord, gpus: Sequence[Gpu]) -> int:
@@ -110,11 +107,14 @@ def _for_a_new_server(config: Config, gpus: int) -> list[int]:
 def _first_that_fits(config: Config, gpus: Sequence[Gpu], counts: Sequence[int], is_here: bool) -> int:
     """The first count that has room for vLLM, or else the first that fits. If none does, the run will say why."""
     config = _with_fixed_step_size(with_adapters_own_settings(config))
-    size = measure_model(config, load_model_config(config))
+    model = model_spec(config)
+    size = measure_model(model, load_model_config(model))
     plans = {}
     for count in counts:
         work = describe_run(config, size, make_layout(config, count), gpus)
+        if is_here:
+            work = on_this_machine(work, server_spec(config, model))
         with suppress(DoesNotFit):
-            plans[count] = plan_devices(on_this_machine(work, config) if is_here else work, gpus)
+            plans[count] = plan_devices(work, gpus)
     with_vllm = [count for count, plan in plans.items() if plan.uses_vllm]
     return [*with_vllm, *plans, *counts][0]

@@ -12,9 +12,11 @@ from tempfile import TemporaryDirectory
 from rlcli.commands.choices import with_adapters_own_settings
 from rlcli.commands.devices import describe_run, plan_run
 from rlcli.commands.processes import with_default_processes
-from rlcli.config.layout import Layout, make_layout
-from rlcli.config.resolve import tokenizer_spec
+from rlcli.commands.servers import start_server, with_staged_model
+from rlcli.config.layout import make_layout
+from rlcli.config.resolve import model_spec, server_spec
 from rlcli.config.schema import Config
+from rlcli.config.specs import Layout
 from rlcli.data.tokenizer import load_tokenizer
 from rlcli.models.loading import load_model_config
 from rlcli.planning.gpus import Gpu, visible_gpus
@@ -22,35 +24,38 @@ from rlcli.planning.model_size import ModelSize, measure_model
 from rlcli.planning.plan import DevicePlan
 from rlcli.reporting.preview import device_lines
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.launch import ServedModel, start_server
+from rlcli.sampling.vllm.command import ServeCommand
+from rlcli.sampling.vllm.installation import require_executable
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.server import OwnServer
 from rlcli.sampling.vllm.standalone.rlcli_gate import RESTART_STATUS, TOKEN_VARIABLE
 from rlcli.system.errors import RunError, UserError
+from rlcli.system.event_loop import EventLoop
 
 log = logging.getLogger(__name__)
 
 
-def serve(config: Config, listing: ServerRecord, trainers: int | None, show: Callable[[str], None] | None) -> None:
+def serve(config: Config, record: ServerRecord, trainers: int | None, show: Callable[[str], None] | None) -> None:
     """Run until interrupted, leaving room for so many training processes. `show` gets each line of the server's log."""
     config = with_adapters_own_settings(config)
-    model_config = load_model_config(config)
-    size = measure_model(config, model_config)
-    model = ServedModel(model_config, load_tokenizer(tokenizer_spec(config)), size.sent, context_length=None)
+    model = model_spec(config)
+    model_config, tokenizer = load_model_config(model), load_tokenizer(model.tokenizer)
+    size = measure_model(model, model_config)
     devices = plan_server(config, size, visible_gpus(), trainers)
     planned = devices.server
     assert planned
-    listing = replace(listing, gpus=list(planned.gpus), memory_share=planned.memory_share, sleeps=planned.sleeps)
-    registry.update(listing)
+    record = replace(record, gpus=list(planned.gpus), memory_share=planned.memory_share, sleeps=planned.sleeps)
+    registry.update(record)
     if planned.is_shared:
         log.info("\n".join(["This server leaves room for training:", *device_lines(devices.as_facts())]))
-    if listing.token and not os.environ.get(TOKEN_VARIABLE):
+    if record.token and not os.environ.get(TOKEN_VARIABLE):
         log.info(f"Only your runs on this machine know this server's token. For others, set {TOKEN_VARIABLE} on both.")
-    with (
-        TemporaryDirectory(prefix="rlcli-") as scratch,
-        closing(start_server(config, model, listing, devices, Path(scratch))) as server,
-    ):
-        _follow(server, show)
+    spec = server_spec(config, model)
+    command = ServeCommand(require_executable(spec), spec, model, record, planned, context_length=None)
+    with TemporaryDirectory(prefix="rlcli-") as scratch, closing(EventLoop()) as loop:
+        command = with_staged_model(command, model_config, tokenizer, Path(scratch))
+        with closing(start_server(config, command, devices, loop)) as server:
+            _follow(server, show)
 
 
 def plan_server(config: Config, size: ModelSize, gpus: list[Gpu], trainers: int | None) -> DevicePlan:
@@ -87,9 +92,9 @@ def _usual_trainers(config: Config, gpus: list[Gpu]) -> int:
 
 
 def _follow(server: OwnServer, show: Callable[[str], None] | None) -> None:
-    assert server.listing.log
+    assert server.record.log
     is_ready = False
-    with Path(server.listing.log).open(errors="replace") as lines:
+    with Path(server.record.log).open(errors="replace") as lines:
         while True:
             ending = server.ending()
             if show:
@@ -100,8 +105,9 @@ def _follow(server: OwnServer, show: Callable[[str], None] | None) -> None:
                 server.restart()
                 is_ready = False
             elif ending and not server.restart_without_lora():
-                above = RunError(f"vLLM {ending}. Its log is above, and in {server.listing.log}.")
-                raise above if show else server.failure(f"vLLM {ending}")
+                if not show:
+                    raise server.failure(f"vLLM {ending}")
+                raise RunError(f"vLLM {ending}. Its log is above, and in {server.record.log}.")
             if not is_ready and (is_ready := server.client.is_healthy()):
                 log.info(f"vLLM is ready at {server.client.url}. `rlcli train` with this config will use it.")
             time.sleep(0.25)

@@ -1,29 +1,8 @@
 """How a number of processes is arranged: replicas x shards x context."""
 
-from dataclasses import dataclass
-
 from rlcli.config.schema import Config
+from rlcli.config.specs import Layout
 from rlcli.system.errors import UserError
-
-
-@dataclass(frozen=True)
-class Layout:
-    processes: int = 1
-    shards: int = 1  # Processes that hold one copy of the weights between them.
-    context: int = 1  # Processes that share each row.
-
-    @property
-    def replicas(self) -> int:
-        return self.processes // self.shards
-
-    @property
-    def data_parallel_size(self) -> int:
-        return self.processes // self.context
-
-    def __str__(self) -> str:
-        weights = f"weights sharded over {self.shards}" if self.shards > 1 else "weights replicated"
-        rows = f", rows split over {self.context}" if self.context > 1 else ""
-        return f"{self.processes} processes, {weights}{rows}"
 
 
 def fewest_processes(config: Config) -> int:

@@ -13,7 +13,7 @@ from rlcli.config import axolotl
 from rlcli.config.axolotl.draft import Draft
 from rlcli.config.keys import all_keys
 from rlcli.config.origin import COMMAND_LINE, Origin, dotted, key_path, without_indices
-from rlcli.config.overrides import with_override
+from rlcli.config.overrides import with_override, with_settings
 from rlcli.config.rules import broken_rules
 from rlcli.config.schema import Config
 from rlcli.config.unknown_keys import judge_unknown
@@ -76,7 +76,7 @@ def _read(data: Mapping[str, Any], places: Mapping[KeyPath, str], folder: Path |
         else:
             origin.warnings.append(origin.locate(f"{message} It is ignored."))
     if config and folder:
-        config = config.model_copy(update={"search_paths": [str(folder), *config.search_paths]})
+        config = with_settings(config, {"search_paths": [str(folder), *config.search_paths]})
     if config:
         config._origin = origin
     found = [*draft.problems, *problems.values(), *(broken_rules(config) if config else [])]

@@ -1,10 +1,11 @@
 """Any config key as a flag: `--max-steps 5`, `--trl.beta=0.1`, `--datasets.0.split test`, `--no-bf16`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_origin
 
 from rlcli.config.keys import all_keys, types_in
 from rlcli.config.origin import dotted, key_path, without_indices
+from rlcli.config.schema import Config
 from rlcli.config.yaml_file import KeyPath, parse_yaml
 from rlcli.system.errors import UserError
 
@@ -51,3 +52,17 @@ def with_override(data: Any, path: KeyPath, value: Any, depth: int = 0) -> Any:
         f"Cannot set `{dotted(path)}`: `{dotted(path[:depth])}` has no entry `{part}`. "
         "Name a list's entries by number, as in `--datasets.0.path`."
     )
+
+
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """A checked copy, with settings that rlcli has chosen on the user's behalf. None unsets a key."""
+    data = dict(config)
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        if section:
+            data[section] = dict(data[section]) | {name: value}
+        else:
+            data[name] = value
+    chosen = Config.model_validate(data)
+    chosen._origin = config._origin
+    return chosen

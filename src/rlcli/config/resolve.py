@@ -34,6 +34,7 @@ def model_spec(config: Config) -> specs.ModelSpec:
         name=config.base_model,
         source=config.locate(config.base_model),
         revision=config.revision_of_model,
+        tokenizer=tokenizer_spec(config),
         lora=_lora_spec(config) if config.adapter else None,
         is_quantised=config.adapter == "qlora",
         gradient_checkpointing=config.fsdp.activation_checkpointing or config.gradient_checkpointing,
@@ -157,11 +158,14 @@ def report_spec(config: Config) -> specs.ReportSpec:
     def settings(**options: Any) -> Any:
         return hide_in_data(config.model_dump(mode="json", exclude={"search_paths"}, **options))
 
-    return specs.ReportSpec(
+    wandb = {key.removeprefix("wandb_"): value for key, value in config if key.startswith("wandb_")}
+    return _copy(
+        specs.ReportSpec,
+        config,
+        config.trl,
         settings=settings(),
         changed_settings=settings(exclude_defaults=True),
         algorithm="GDPO" if config.is_gdpo else "GRPO",
-        weights=config.trl.weights,
         is_model_local=config.find(config.base_model) is not None,
-        logs_to_wandb=config.logs_to_wandb,
+        wandb=wandb if config.logs_to_wandb else None,
     )

@@ -19,7 +19,7 @@ def make_schedule(config: Config, rows: int, data_parallel_size: int = 1) -> Sch
             f"A batch of {asked} is not a whole number of groups of {group}, so a step has "
             f"{prompts * group} completions. Set `prompts_per_step` to choose."
         )
-    steps = config.max_steps or math.ceil(config.num_epochs * (rows // prompts))
+    steps = config.max_steps or _share_of(rows // prompts, config.num_epochs)
     if steps == 0:
         raise UserError(
             f"`datasets`: the training data has {rows} rows, but one step takes {prompts}. "
@@ -36,7 +36,7 @@ def make_schedule(config: Config, rows: int, data_parallel_size: int = 1) -> Sch
         log.info(f"The run ends after {steps} steps, within its {warmup} of warm-up, below the full learning rate.")
 
     def from_count_per_epoch(count: int | None) -> int | None:
-        return count and math.ceil(steps / (count * config.num_epochs))  # With `max_steps`, of the whole run.
+        return count and _share_of(steps, 1 / (count * config.num_epochs))  # With `max_steps`, of the whole run.
 
     eval_steps = config.eval_steps or from_count_per_epoch(config.evals_per_epoch) or steps
     by_strategy = max(1, rows // prompts) if config.save_strategy == "epoch" else DEFAULT_SAVE_STEPS
@@ -61,10 +61,8 @@ def _batch_size(config: Config, data_parallel_size: int) -> int:
     """In completions."""
     if config.prompts_per_step:
         return config.prompts_per_step * config.trl.num_generations
-    return (
-        config.trl.generation_batch_size
-        or config.micro_batch_size * config.gradient_accumulation_steps * data_parallel_size
-    )
+    per_process = config.micro_batch_size * config.gradient_accumulation_steps
+    return config.trl.generation_batch_size or per_process * data_parallel_size
 
 
 def _warmup_steps(config: Config, steps: int) -> int:

@@ -18,7 +18,7 @@ from rlcli.config.sections import (
     TrlConfig,
     VllmConfig,
 )
-from rlcli.config.specs import SearchPath
+from rlcli.config.specs import OptimizerName, SearchPath
 
 LrScheduler = Literal[
     "cosine",
@@ -110,7 +110,7 @@ class Config(Section):
 
     learning_rate: NonNegative
     """The peak learning rate."""
-    optimizer: Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"] = "adamw_torch_fused"
+    optimizer: OptimizerName = "adamw_torch_fused"
     """The optimiser."""
     weight_decay: NonNegative = 0.0
     """Weight decay, on all but biases and norms."""

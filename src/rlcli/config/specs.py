@@ -11,6 +11,7 @@ from typing import Any, Literal
 LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
 CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 RewardScale = Literal["group", "batch", "none"]
+OptimizerName = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"]
 
 
 @dataclass(frozen=True)
@@ -55,26 +56,29 @@ class LoraSpec:
 
 
 @dataclass(frozen=True)
-class ShardingSpec:
-    offload_params: bool
-    reshard_after_forward: bool
+class Layout:
+    processes: int = 1
+    shards: int = 1  # Processes that hold one copy of the weights between them.
+    context: int = 1  # Processes that share each row.
+
+    @property
+    def replicas(self) -> int:
+        return self.processes // self.shards
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.processes // self.context
+
+    def __str__(self) -> str:
+        weights = f"weights sharded over {self.shards}" if self.shards > 1 else "weights replicated"
+        rows = f", rows split over {self.context}" if self.context > 1 else ""
+        return f"{self.processes} processes, {weights}{rows}"
 
 
 @dataclass(frozen=True)
-class ModelSpec:
-    name: str  # As the user wrote it.
-    source: str  # A full path or a Hub id.
-    revision: str | None
-    trust_remote_code: bool
-    lora: LoraSpec | None
-    is_quantised: bool
-    seed: int
-    bf16: bool | Literal["auto"]
-    tf32: bool | Literal["auto"]
-    flash_attention: bool | None
-    gradient_checkpointing: bool | None
-    sharding: ShardingSpec
-    is_frozen: bool = False  # Without an adapter, its weights are then held in the compute type.
+class ShardingSpec:
+    offload_params: bool
+    reshard_after_forward: bool
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,24 @@ class TokenizerSpec:
     tokens: list[str]
     chat_template: str | None
     chat_template_jinja: str | None
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str  # As the user wrote it.
+    source: str  # A full path or a Hub id.
+    revision: str | None
+    trust_remote_code: bool
+    tokenizer: TokenizerSpec
+    lora: LoraSpec | None
+    is_quantised: bool
+    seed: int
+    bf16: bool | Literal["auto"]
+    tf32: bool | Literal["auto"]
+    flash_attention: bool | None
+    gradient_checkpointing: bool | None
+    sharding: ShardingSpec
+    is_frozen: bool = False  # Without an adapter, its weights are then held in the compute type.
 
 
 @dataclass(frozen=True)
@@ -229,7 +251,7 @@ class LearnerSpec:
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    optimizer: str
+    optimizer: OptimizerName
     learning_rate: float
     lr_scheduler: str
     lr_scheduler_kwargs: dict[str, Any]
@@ -286,5 +308,16 @@ class ReportSpec:
     changed_settings: dict[str, Any]  # Those that are not at their defaults.
     algorithm: str
     weights: list[float]
+    base_model: str
     is_model_local: bool
-    logs_to_wandb: bool
+    adapter: str | None
+    mask_truncated_completions: bool
+    log_rollouts_steps: int
+    log_completions: bool
+    num_completions_to_print: int | None
+    use_tensorboard: bool
+    wandb: dict[str, Any] | None  # The `wandb_` keys without that prefix, if the run logs there.
+
+    @property
+    def tuning(self) -> str:
+        return {None: "all weights", "lora": "LoRA", "qlora": "QLoRA"}[self.adapter]

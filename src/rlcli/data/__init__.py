@@ -1,1 +1,1 @@
-"""From datasets to tokenised prompts."""
+"""From datasets to tasks, and from tasks to tokens."""

@@ -1,171 +1,150 @@
-"""The rows of all datasets as the prompts that a run trains and evaluates on."""
+"""From a row to its task: a prompt, which is text or a list of messages, and the images that go with it."""
 
-import hashlib
-import logging
-from dataclasses import dataclass
+import ast
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
+import datasets
 
-from rlcli.config.schema import Config
-from rlcli.data.content import PromptReader
-from rlcli.data.records import Records
+from rlcli.config.specs import DatasetSpec
 from rlcli.data.renderer import Renderer
-from rlcli.data.sources import open_source
-from rlcli.data.table import Table
-from rlcli.data.transforms import load_transform
-from rlcli.system.errors import Problems, UserError
-from rlcli.types import Prompt
+from rlcli.data.table import Record, check_size
+from rlcli.system.errors import UserError, first_line
+from rlcli.types import Image, Message, Task
 
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class PromptSet:
-    """Rows of several tables. A column that a table lacks is None in its rows."""
-
-    tables: list[Table]
-    entries: NDArray[np.int64]  # One (table, row, prompt length) per prompt.
-    content_digest: bytes
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    def __getitem__(self, index: int) -> Prompt:
-        table, row, _ = map(int, self.entries[index])
-        return self.tables[table].prompt(row, self.columns)
-
-    @property
-    def columns(self) -> list[str]:
-        return list({name: None for table in self.tables for name in table.columns if name != "prompt"})
-
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return self.entries[:, 2]
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes if any row, the template or the choice of rows does."""
-        return hashlib.sha256(self.content_digest + self.entries.tobytes()).hexdigest()
-
-    def first_of_each_dataset(self) -> list[Prompt]:
-        return [self[int(index)] for index in np.unique(self.entries[:, 0], return_index=True)[1]]
-
-    def select(self, which: NDArray[Any]) -> "PromptSet":
-        return PromptSet(self.tables, self.entries[which], self.content_digest)
+IMAGE_COLUMNS = ("image", "images")
+MEDIA_COLUMNS = ("audio", "video", "videos")
+# A URL, the start of a PNG or JPEG file in base64, or a file's name. Other text may be the tag of a Docker image.
+_NAMES_AN_IMAGE = re.compile(r"^(https?://|data:image/|iVBORw0KGgo|/9j/)|\.(png|jpe?g|gif|webp|bmp|tiff?|avif)$", re.I)
+_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def prompt_limit(config: Config, context_length: int | None) -> tuple[int, str] | None:
-    """The most tokens that a prompt may have, and why."""
-    limits = [(config.sequence_len, "`sequence_len`")] if config.sequence_len else []
-    if context_length:
-        room = context_length - config.trl.max_completion_length
-        limits.append((room, f"a context of {context_length} less `trl.max_completion_length`"))
-    return min(limits, default=None)
+class Media:
+    """Stands for a sound, a video or a PDF, which is never decoded."""
 
 
-def load_prompts(
-    config: Config,
-    tokenizer: PreTrainedTokenizerBase,
-    context_length: int | None,
-    scratch: Path,
-    encoder: Renderer | None = None,
-) -> tuple[PromptSet, PromptSet | None]:
-    """The training prompts and, if there are any, the evaluation prompts."""
-    limit, problems = prompt_limit(config, context_length), Problems(config._origin.locate)
-    encoder = encoder or Renderer(tokenizer, config.trl.chat_template_kwargs)
-    training = problems.attempt(_load, "datasets", config, encoder, limit, scratch)
-    evaluation = None
-    if config.test_datasets:
-        evaluation = problems.attempt(_load, "test_datasets", config, encoder, limit, scratch)
-    problems.raise_any()
-    assert training
-    if evaluation:
-        _warn_of_overlap(training, evaluation)
-    elif config.val_set_size:  # Before long prompts leave, so that no limit changes which rows are held out.
-        training, evaluation = _hold_out(training, config)
-    if limit:
-        training = _drop_too_long(training, "datasets", *limit)
-        evaluation = evaluation and _drop_too_long(
-            evaluation, "test_datasets" if config.test_datasets else "val_set_size", *limit
-        )
-    if config.sequence_len and training.lengths.max() + config.trl.max_completion_length > config.sequence_len:
-        log.warning("A prompt with its completion may exceed `sequence_len`, which limits only the prompt.")
-    return training, evaluation
-
-
-def _load(list_key: str, config: Config, encoder: Renderer, limit: tuple[int, str] | None, scratch: Path) -> PromptSet:
-    tables, digest, problems = [], hashlib.sha256(), Problems(config._origin.locate)
-    seen: set[bytes] = set()
-    for index, source in enumerate(getattr(config, list_key)):
-        key = f"{list_key}[{index}]"
-        tables.append(Table(scratch / f"{list_key}-{index}", PromptReader(source, encoder), key))
-        with problems.collecting():
-            records = open_source(source, key, config, for_evaluation=list_key == "test_datasets")
-            if source.type and source.type != "passthrough":
-                records = load_transform(source.type, f"{key}.type", index, config, encoder.tokenizer)(records)
-            try:
-                unique = _without_repeats(records, seen) if config.dataset_exact_deduplication else records
-                tables[-1].fill(unique, digest, limit[0] if limit else None)
-            except OSError as error:
-                raise UserError(f"`{key}`: cannot copy its rows to {scratch}: {error}. Set TMPDIR.") from None
-        if source.prompt_field and not encoder.has_template:
-            log.info(f"The tokenizer has no chat template, so `{source.prompt_field}` is used as plain text.")
-    problems.raise_any()
-    if not any(table.lengths for table in tables):
-        raise UserError(f"`{list_key}`: the transform left no rows. Check what it returns.")
-    blocks = [
-        np.stack([np.full(len(t.lengths), n), np.arange(len(t.lengths)), t.lengths], 1) for n, t in enumerate(tables)
-    ]
-    return PromptSet(tables, np.concatenate(blocks).astype(np.int64), digest.digest())
-
-
-def _without_repeats(records: Records, seen: set[bytes]) -> Records:
-    repeats = 0
-    for record in records:
-        digest = hashlib.blake2b(ascii(record.row).encode(), digest_size=16).digest()
-        repeats += digest in seen
-        if digest not in seen:
-            seen.add(digest)
-            yield record
-    if repeats:
-        log.info(f"Dropped {repeats:,} repeated rows (`dataset_exact_deduplication`).")
-
-
-def _drop_too_long(prompts: PromptSet, key: str, limit: int, reason: str) -> PromptSet:
-    fits = prompts.lengths <= limit
-    if not fits.any():
+def make_task(record: Record, source: DatasetSpec, renderer: Renderer) -> Task:
+    column = source.prompt_field or "prompt"
+    prompt = _unpacked(record.row.get(column))
+    if isinstance(prompt, str) and prompt.strip():
+        if source.system_prompt or (renderer.has_template and (source.prompt_field or renderer.offers_tools)):
+            prompt = [{"role": "user", "content": prompt}]
+    elif messages := _as_messages(prompt):
+        prompt = messages
+    else:
+        shown = "missing" if prompt is None else repr(prompt)
         raise UserError(
-            f"`{key}`: every prompt has {prompts.lengths.min()} tokens or more, but the limit is {limit} "
-            f"({reason}). Change the limit or shorten the prompts."
+            f"{record.origin}: `{column}` is {shown:.80}. "
+            "A prompt is text, or a list of messages that each have a `role` and a text `content`."
         )
-    if not fits.all():
-        table, row, _ = map(int, prompts.entries[fits.argmin()])
-        log.warning(
-            f"Dropped {(~fits).sum():,} of {len(prompts):,} prompts in `{key}` that have more than {limit} tokens "
-            f"({reason}). The first is {prompts.tables[table].record(row).origin}."
+    if source.system_prompt and prompt[0]["role"] != "system":
+        prompt = [{"role": "system", "content": source.system_prompt}, *prompt]
+
+    # As in TRL, an image block that holds no image stands for the next one in the columns.
+    columns = {name: value for name, value in record.row.items() if name != "prompt"}
+    in_columns = (image for name in columns if name != column for image in find_images(columns[name], name))
+    images = []
+    for block in _blocks(prompt):
+        if "image" in str(block.get("type")):
+            images.append(next(find_images(block, "image"), None) or next(in_columns, None))
+    return Task(prompt, columns, record.origin, source.path, (*filter(None, images), *in_columns))
+
+
+def find_images(value: Any, column: str) -> Iterator[Image]:
+    """Bytes, paths and PIL's objects count only in a column that is named for images."""
+    is_expected = column in IMAGE_COLUMNS
+    if isinstance(value, Image):
+        yield value
+    elif isinstance(value, dict) and value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes | None):
+        yield Image(value["bytes"], value["path"])
+    elif isinstance(value, dict):
+        yield from find_images(list(value.values()), column)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from find_images(item, column)
+    elif is_expected and isinstance(value, bytes):
+        yield Image(data=value)
+    elif is_expected and isinstance(value, str | Path) and _NAMES_AN_IMAGE.search(str(value).strip()):
+        yield Image(path=str(value))
+    elif is_expected and type(value).__module__.startswith("PIL."):
+        yield from find_images(datasets.Image().encode_example(value), column)
+
+
+def refuse_media(task: Task) -> None:
+    """Tasks carry images, but nothing trains on them yet."""
+    refusal = "but rlcli trains on text only"
+    for block in _blocks(task.prompt):
+        if not isinstance(block.get("text"), str):
+            raise UserError(f"{task.origin} has a part of type `{block.get('type')}`, {refusal}. Remove such rows.")
+    for name, value in task.columns.items():
+        is_media = isinstance(value, Media) or (name in MEDIA_COLUMNS and value not in (None, "", []))
+        if is_media or (task.images and any(find_images(value, name))):
+            raise UserError(f"{task.origin} has `{name}`, {refusal}. If it is not needed, remove that column.")
+
+
+def prompt_text(task: Task, renderer: Renderer) -> str:
+    """The prompt as the model sees it, or an error that names its row."""
+    if not isinstance(task.prompt, str) and not renderer.has_template:
+        raise UserError(
+            f"{task.origin} is a chat prompt, but the tokenizer has no chat template. "
+            "Set `chat_template`, for example to `chatml`."
         )
-    return prompts.select(fits)
+    try:
+        text = renderer.text(task.prompt)
+    except Exception as error:  # A template can raise anything.
+        cause = first_line(error)
+        raise UserError(
+            f"{task.origin}: the chat template failed: {cause}. Change the messages or the template."
+        ) from None
+    check_size(len(text), task.origin)
+    if half := _SURROGATE.search(text):
+        raise UserError(f"{task.origin}: {half[0]!a} is half of a character, such as a cut emoji. Remove it.")
+    return text
 
 
-def _warn_of_overlap(training: PromptSet, evaluation: PromptSet) -> None:
-    held_out = {origin for table in evaluation.tables for origin in table.origins()}
-    paths = {table.reader.source.path for table in evaluation.tables}
-    origins = (origin for table in training.tables if table.reader.source.path in paths for origin in table.origins())
-    if shared := held_out.intersection(origins):
-        log.warning(
-            f"{len(shared):,} of {len(evaluation):,} evaluation rows are trained on too, such as {min(shared)}. "
-            "Give the two different slices in `split`, or use `val_set_size`."
-        )
+def _unpacked(value: Any) -> Any:
+    """A cell of a CSV file holds messages as JSON, or as Python prints them."""
+    if isinstance(value, str) and _LOOKS_LIKE_MESSAGES.match(value):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
 
 
-def _hold_out(prompts: PromptSet, config: Config) -> tuple[PromptSet, PromptSet]:
-    size = config.val_set_size
-    count = max(1, round(size * len(prompts))) if size < 1 else int(size)
-    if count >= len(prompts):
-        raise UserError(f"`val_set_size` holds out {count} of {len(prompts)} rows, leaving none to train on. Lower it.")
-    is_held_out = np.random.default_rng(config.seed).permutation(len(prompts)) < count
-    return prompts.select(~is_held_out), prompts.select(is_held_out)
+def _as_messages(value: Any) -> list[Message] | None:
+    if not _is_list_of_dicts(value):
+        return None
+    messages = [_without_nulls(message) for message in value]
+    for message in messages:
+        role, content = message.get("role"), message.get("content")
+        if not isinstance(role, str) or not (role.strip().isascii() and role.strip().isidentifier()):
+            return None
+        message["role"] = role.strip().lower()  # Many templates drop a `User` message without a word.
+        if _is_list_of_dicts(content):
+            message["content"] = blocks = list(map(_without_nulls, message["content"]))
+            if all(isinstance(block.get("text"), str) for block in blocks):
+                message["content"] = "".join(block["text"] for block in blocks)
+        elif not isinstance(content, str) and not message.get("tool_calls"):
+            return None
+    return messages if any(message.get("content") for message in messages) else None
+
+
+def _blocks(prompt: str | list[Message]) -> list[dict[str, Any]]:
+    """Only a message with more than text keeps its content as a list of blocks."""
+    if isinstance(prompt, str):
+        return []
+    return [block for message in prompt if _is_list_of_dicts(message.get("content")) for block in message["content"]]
+
+
+def _is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every message and block the keys of all the others."""
+    return {key: value for key, value in mapping.items() if value is not None}

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlcli.types import Message, ModelInput, Task
+from rlcli.types import Message, ModelInput, StopReason, Task
 
 
 class Renderer:
@@ -81,6 +81,12 @@ class CompletionDecoder:
             return False
         tail = self._decode(ids[-self._tail :], skip_special_tokens=False)
         return any(stop in tail for stop in self.stops)
+
+    def stop_reason(self, ids: list[int]) -> StopReason:
+        return "stop" if self.has_ended(ids) else "length"
+
+    def up_to_end(self, ids: list[int]) -> list[int]:
+        return next((ids[:end] for end in range(1, len(ids)) if self.has_ended(ids[:end])), ids)
 
     def text(self, ids: list[int]) -> str:
         """The completion without special tokens, up to and including its stop string."""

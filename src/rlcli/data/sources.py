@@ -1,152 +1,152 @@
-"""Open one entry of `datasets:`, be it a local file, a folder, a URL or a Hub id."""
+"""Open one entry of `datasets:`, be it a local file, a folder, a URL or a Hub id, and pick the rows of its `split`."""
 
 import glob
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 from urllib.parse import urlsplit
 
 import datasets
 import httpx
-from datasets import Dataset
 
-from rlcli.config.schema import Config
-from rlcli.config.sections import DatasetConfig
-from rlcli.data.csv_files import read_csv
-from rlcli.data.json_files import read_json
-from rlcli.data.records import Media, Record, Records
-from rlcli.data.splits import Split, select
-from rlcli.data.text_files import COMPRESSIONS, read_lines
+from rlcli.config.specs import DatasetSpec
+from rlcli.data.files import FORMATS, format_suffix, read_arrow, read_file
+from rlcli.data.table import ROWS_PER_BATCH, Record, Table
 from rlcli.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
-FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
-FORMATS |= {".parquet": "parquet", ".arrow": "arrow"}
-TEXT_READERS = {"json": read_json, "csv": read_csv, "text": read_lines}
-UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".pdf", ".png", ".jpg", ".jpeg", ".wav", ".mp3", ".mp4")
-ANY_SPLIT = ""
-
-Splits = dict[str, Callable[[], Split]]
+ANY_SPLIT = ""  # The name of the only split of a source that names none, such as a file.
+_MIXED_UNITS = re.compile(r"\[-?[1-9]\d*:-?\d+%|%:-?\d+\]")  # `datasets` would take both bounds as percentages.
 
 
-def open_source(source: DatasetConfig, key: str, config: Config, for_evaluation: bool) -> Records:
-    with _explaining(source, key), ExitStack() as cleanup:
-        splits = _find_splits(source, key, config, cleanup)
-        names = [name for name in splits if name != ANY_SPLIT]
-        wanted = ["test", "validation"] if for_evaluation else ["train"]
-        default = next((name for name in wanted if name in names), names[0] if len(names) == 1 else wanted[0])
-        open_split = cache(lambda name: splits[name if names else ANY_SPLIT]())
-        parts = list(select(source.split or default, names, open_split, f"`{key}.split`: `{source.path}`"))
-        if not any(rows for _, rows in parts):
-            raise UserError(f"`{key}`: `{source.path}` has no rows. Check the file and `split`.")
-        for split, rows in parts:
-            yield from split.read(rows)
+class ArrowSplit:
+    """A split that `datasets` has loaded. It is read like a Table, without a copy."""
+
+    def __init__(self, dataset: datasets.Dataset, name: str) -> None:
+        self.size = len(dataset)
+        self._dataset = dataset.with_format("arrow")
+        self._name = name
+
+    def read(self, start: int, stop: int) -> Iterator[Record]:
+        batches = self._dataset[start:stop].to_batches(ROWS_PER_BATCH)
+        return read_arrow(batches, self._dataset.features.arrow_schema, self._name, start)
+
+
+Splits = dict[str, Callable[[], Table | ArrowSplit]]  # A split is read only if it is wanted.
+
+
+def read_source(source: DatasetSpec) -> Iterator[Record]:
+    with _explaining(source):
+        splits: Splits = {name: cache(open_split) for name, open_split in _find_splits(source).items()}
+        expression = (source.split or _default_split(source, splits)).replace(" ", "")
+        words = re.findall(r"[\w.]+", expression)
+        known = [name or "train" for name in splits]
+        if ANY_SPLIT in splits:
+            splits = dict.fromkeys(words, splits[ANY_SPLIT])
+        sizes = {name: splits[name]().size for name in words if name in splits}
+        try:
+            slices = datasets.ReadInstruction.from_spec(expression).to_absolute(sizes)
+        except ValueError:
+            slices = []
+        if not slices or _MIXED_UNITS.search(expression):
+            raise UserError(
+                f"`{source.key}.split`: `{source.path}` has no split `{expression}`. Use one of {known}, "
+                "or a slice in either rows or percent, such as `train[:1000]` or `train[10%:20%]`."
+            )
+        if not any(part.from_ < part.to for part in slices):
+            raise UserError(f"`{source.key}`: `{source.path}` has no rows. Check the file and `split`.")
+        for part in slices:
+            yield from splits[part.splitname]().read(part.from_, part.to)
+
+
+def _default_split(source: DatasetSpec, splits: Splits) -> str:
+    if len(splits) == 1:
+        return next(iter(splits)) or "train"
+    if not source.is_for_evaluation:
+        return "train"
+    return next((name for name in ("test", "validation") if name in splits), "test")
 
 
 @contextmanager
-def _explaining(source: DatasetConfig, key: str) -> Iterator[None]:
+def _explaining(source: DatasetSpec) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # Arrow and the Hub each have exceptions of their own.
         raise UserError(
-            f"`{key}`: cannot read `{source.path}`: {first_line(error.__cause__ or error)}. "
+            f"`{source.key}`: cannot read `{source.path}`: {first_line(error.__cause__ or error)}. "
             "Check the path and the format, or the Hub id and its `name`."
         ) from None
 
 
-def _find_splits(source: DatasetConfig, key: str, config: Config, cleanup: ExitStack) -> Splits:
-    local = config.find(source.path)
-    names_a_format = source.path in FORMATS.values() and bool(source.data_files)  # As in `load_dataset("json", ...)`.
-    if local or names_a_format:
-        return _local_splits(local, source, key, config)
+def _find_splits(source: DatasetSpec) -> Splits:
+    if local := source.search.find(source.path):
+        return _local_splits(source, local)
+    if source.path in FORMATS.values() and source.data_files:  # As in `load_dataset("json", data_files=...)`.
+        files = _matching(source.data_files, source.search.folders)
+        return {ANY_SPLIT: lambda: Table(_read_files(source, files, source.ds_type or source.path), source.key)}
     if re.match("https?://", source.path):
-        file = _download(source.path, Path(cleanup.enter_context(TemporaryDirectory(prefix="rlcli-"))))
-        return {ANY_SPLIT: lambda: Split.of(lambda: _read_file(file, source.path, source.ds_type or _format_of(file)))}
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) or _suffix(Path(source.path)) in FORMATS:
-        folders = " or ".join(map(str, config.folders))
-        raise UserError(f"`{key}.path`: there is no `{source.path}` in {folders}.")
+        return {ANY_SPLIT: lambda: Table(_read_url(source), source.key)}
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) or format_suffix(Path(source.path)) in FORMATS:
+        folders = " or ".join(map(str, source.search.folders))
+        raise UserError(f"`{source.key}.path`: there is no `{source.path}` in {folders}.")
     loaded = datasets.load_dataset(source.path, source.name, data_files=source.data_files, revision=source.revision)
-    return {name: partial(_arrow_split, table, f"{source.path} {name}") for name, table in loaded.items()}
+    return {name: partial(ArrowSplit, split, f"{source.path} {name}") for name, split in loaded.items()}
 
 
-def _download(url: str, folder: Path) -> Path:
-    file = folder / f"data{''.join(Path(urlsplit(url).path).suffixes)}"
-    with httpx.stream("GET", url, follow_redirects=True, timeout=60) as response, file.open("wb") as output:
-        output.writelines(response.raise_for_status().iter_bytes())
-    return file
-
-
-def _local_splits(local: Path | None, source: DatasetConfig, key: str, config: Config) -> Splits:
-    is_file, has_subsets = local and local.is_file(), local and (local / "README.md").exists()
-    unused = ["revision", *([] if has_subsets else ["name"]), *(["data_files"] if is_file else [])]
-    if ignored := [f"{key}.{name}" for name in unused if getattr(source, name)]:
+def _local_splits(source: DatasetSpec, local: Path) -> Splits:
+    has_subsets = (local / "README.md").exists()
+    applies = {"revision": False, "name": has_subsets, "data_files": local.is_dir()}
+    if ignored := [f"{source.key}.{key}" for key in applies if getattr(source, key) and not applies[key]]:
         log.info(f"No effect on the local `{source.path}`: {', '.join(ignored)}.")
 
-    def of_files(files: list[Path]) -> Split:
-        format_name = source.ds_type or (None if local else source.path)
-        names = [source.path] if is_file else [_shown(file, config) for file in files]
-        readers = [
-            partial(_read_file, f, name, format_name or _format_of(f)) for f, name in zip(files, names, strict=True)
-        ]
-        return Split.of(lambda: (record for read in readers for record in read()))
+    def table_of(files: list[Path]) -> Table:
+        return Table(_read_files(source, files, source.ds_type), source.key)
 
-    if local and is_file:
-        return {ANY_SPLIT: partial(of_files, [local])}
-    if not local or source.data_files:
-        folders = [*([local] if local else []), *config.folders]
-        return {ANY_SPLIT: partial(of_files, [f for one in source.data_files or [] for f in _matching(one, folders)])}
+    if local.is_file():
+        return {ANY_SPLIT: partial(table_of, [local])}
+    if source.data_files:
+        return {ANY_SPLIT: partial(table_of, _matching(source.data_files, [local, *source.search.folders]))}
     if (local / "state.json").exists():
-        return {ANY_SPLIT: partial(_arrow_split, datasets.load_from_disk(str(local)), source.path)}
+        return {ANY_SPLIT: partial(ArrowSplit, datasets.load_from_disk(str(local)), source.path)}
     if (local / "dataset_dict.json").exists():
-        tables = datasets.load_from_disk(str(local))
-        return {name: partial(_arrow_split, table, f"{source.path} {name}") for name, table in tables.items()}
-    by_split = datasets.load_dataset_builder(str(local), source.name if has_subsets else None).config.data_files
-    return {str(name): partial(of_files, list(map(Path, files))) for name, files in by_split.items()}
+        loaded = datasets.load_from_disk(str(local))
+        return {name: partial(ArrowSplit, split, f"{source.path} {name}") for name, split in loaded.items()}
+    builder = datasets.load_dataset_builder(str(local), source.name if has_subsets else None)
+    return {str(name): partial(table_of, list(map(Path, files))) for name, files in builder.config.data_files.items()}
 
 
-def _matching(pattern: str, folders: list[Path]) -> list[Path]:
-    for folder in folders:
-        if found := sorted(glob.glob(pattern, root_dir=folder, recursive=True)):  # noqa: PTH207 (it may be absolute)
-            return [folder / name for name in found]
-    raise FileNotFoundError(f"nothing matches `{pattern}` in `data_files`")
+def _matching(patterns: list[str], folders: list[Path]) -> list[Path]:
+    files = []
+    for pattern in patterns:
+        for folder in folders:
+            if found := glob.glob(pattern, root_dir=folder, recursive=True):  # noqa: PTH207 (it may be absolute)
+                files += [folder / name for name in sorted(found)]
+                break
+        else:
+            raise FileNotFoundError(f"nothing matches `{pattern}` in `data_files`")
+    return files
 
 
-def _shown(file: Path, config: Config) -> str:
-    return str(next((file.relative_to(folder) for folder in config.folders if file.is_relative_to(folder)), file))
+def _read_files(source: DatasetSpec, paths: list[Path], format_name: str | None) -> Iterator[Record]:
+    for path in paths:
+        shortened = (path.relative_to(folder) for folder in source.search.folders if path.is_relative_to(folder))
+        name = str(next(shortened, path))
+        if path == source.search.find(source.path):
+            name = source.path
+        with _explaining(source), path.open("rb") as file:
+            yield from read_file(file, path, name, format_name)
 
 
-def _suffix(file: Path) -> str:
-    return (file.with_suffix("") if file.suffix in COMPRESSIONS else file).suffix.lower()
-
-
-def _format_of(file: Path) -> str:
-    if _suffix(file) in UNREADABLE:
-        raise UserError(
-            f"{file}: rlcli reads text rows from JSONL, JSON, CSV, TSV or Parquet. Save it as one of those."
-        )
-    return FORMATS.get(_suffix(file), "json")
-
-
-def _read_file(file: Path, name: str, format_name: str) -> Records:
-    if format_name in TEXT_READERS:
-        return TEXT_READERS[format_name](file, name)
-    split = _arrow_split(datasets.load_dataset(format_name, data_files=glob.escape(str(file)), split="train"), name)
-    return split.read(range(split.size))
-
-
-def _arrow_split(table: Dataset, name: str) -> Split:
-    media = [c for c, kind in table.features.items() if re.search(r"\b(Image|Audio|Video|Pdf)\(", repr(kind))]
-
-    def read(rows: range) -> Records:
-        picked = table.remove_columns(media).select(rows) if rows else []
-        for number, row in zip(rows, picked, strict=True):
-            yield Record(f"{name} row {number + 1}", row | dict.fromkeys(media, Media()))
-
-    return Split(len(table), read)
+def _read_url(source: DatasetSpec) -> Iterator[Record]:
+    with _explaining(source), TemporaryFile() as file:
+        with httpx.stream("GET", source.path, follow_redirects=True, timeout=60) as response:
+            file.writelines(response.raise_for_status().iter_bytes())
+        file.seek(0)
+        yield from read_file(file, Path(urlsplit(source.path).path), source.path, source.ds_type)

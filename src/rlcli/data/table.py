@@ -1,102 +1,72 @@
-"""One dataset's checked rows. They stay on disk until a step needs them."""
+"""Rows, each with the place that a message about it should name, and the Arrow table that keeps them on disk."""
 
-import hashlib
-import json
+import mmap
 import pickle
-from array import array
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
+from tempfile import TemporaryFile, gettempdir
+from typing import Any, NamedTuple
 
-from rlcli.data.content import PromptReader
-from rlcli.data.records import BadRows, Record, Records, cell_text
-from rlcli.system.errors import UserError, did_you_mean, first_line
-from rlcli.types import Prompt
+import pyarrow as pa
 
-ROWS_PER_CHUNK = 1000  # Stored fingerprints depend on this.
-CHARACTERS_PER_BATCH = 2**20  # Tokenising takes about a hundred bytes for each.
-MOST_CHARACTERS_PER_TOKEN = 128
+from rlcli.system.errors import Problems, UserError, first_line
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_BAD_ROWS = 5
+ROWS_PER_BATCH = 250
+# Rows are pickled, because Arrow's own types would turn a tuple into a list and refuse a column of mixed types.
+SCHEMA = pa.schema({"origin": pa.string(), "row": pa.large_binary()})
+
+
+class Record(NamedTuple):
+    origin: str  # Such as `train.jsonl:12`.
+    row: dict[str, Any]
+
+
+class BadRows(Problems):
+    """Lists the first few, so that they can be fixed in one go, and stops there, so that a wrong file fails fast."""
+
+    def add(self, *messages: str) -> None:
+        super().add(*messages)
+        if len(self.found) >= MAX_BAD_ROWS:
+            raise UserError(*self.found[:-1], f"{self.found[-1]} Later rows were not checked.")
+
+
+def check_size(characters: int, origin: str) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise UserError(f"{origin}: a row may have at most 16 MiB. Is a quote or bracket left open?")
 
 
 class Table:
-    def __init__(self, file: Path, reader: PromptReader, key: str) -> None:
+    """A memory-mapped Arrow file. It never has a name, so not even a killed run leaves it behind."""
+
+    def __init__(self, records: Iterator[Record], key: str) -> None:
+        self.size = 0
         self.columns: dict[str, None] = {}
-        self.lengths = array("q")
-        self.blanks: Counter[str] = Counter()  # Rows without a value, by column.
-        self.first_blank: dict[str, str] = {}
-        self.reader = reader
-        self._file = file
-        self._key = key
-        self._starts = array("q")
+        try:
+            with TemporaryFile() as file:
+                with pa.ipc.new_file(file, SCHEMA) as writer:
+                    while batch := list(islice(records, ROWS_PER_BATCH)):
+                        self.size += len(batch)
+                        self.columns |= {name: None for record in batch for name in record.row}
+                        writer.write_batch(pa.RecordBatch.from_pylist(list(map(_stored, batch)), SCHEMA))
+                file.flush()
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise UserError(f"`{key}`: cannot copy its rows to {gettempdir()}: {error}. Set TMPDIR.") from None
+        self._reader = pa.ipc.open_file(pa.py_buffer(self._map))
 
-    def fill(self, records: Records, digest: "hashlib._Hash", token_limit: int | None) -> None:
-        """Check, measure and store the rows. Everything that a run could see of them goes into the digest."""
-        bad = BadRows()
-        with self._file.open("wb") as file:
-            while chunk := list(islice(records, ROWS_PER_CHUNK)):
-                self.columns |= {name: None for record in chunk for name in record.row}
-                self._check_prompt_column()
-                texts = []
-                for record in chunk:
-                    self._starts.append(file.tell())
-                    self._count_blanks(record)
-                    try:
-                        texts.append(self.reader.text(record))
-                        file.write(_pickled(record))
-                    except UserError as error:
-                        bad.add(str(error))
-                by_column = {name: [record.row.get(name) for record in chunk] for name in self.columns}
-                digest.update(
-                    json.dumps([texts, by_column], skipkeys=True, default=lambda v: type(v).__name__).encode()
-                )
-                self.lengths.extend(self._measured(texts, token_limit))
-        bad.raise_any()
-
-    def prompt(self, index: int, columns: list[str]) -> Prompt:
-        record = self.record(index)
-        [ids] = self.reader.encoder.encode([self.reader.text(record)])
-        return Prompt(ids, self.reader.content(record), {name: record.row.get(name) for name in columns}, record.origin)
-
-    def record(self, index: int) -> Record:
-        with self._file.open("rb") as file:
-            file.seek(self._starts[index])
-            return Record(*pickle.load(file))
-
-    def origins(self) -> Iterator[str]:
-        with self._file.open("rb") as file:
-            for _ in self._starts:
-                yield pickle.load(file)[0]
-
-    def _count_blanks(self, record: Record) -> None:
-        for name in self.columns:
-            if isinstance(value := record.row.get(name), str | float | None) and not cell_text(value):
-                self.blanks[name] += 1
-                self.first_blank.setdefault(name, record.origin)
-
-    def _check_prompt_column(self) -> None:
-        if (wanted := self.reader.column) not in self.columns:
-            raise UserError(
-                f"`{self._key}`: `{self.reader.source.path}` has no column `{wanted}`, "
-                f"only {list(self.columns)!s:.300}.{did_you_mean(wanted, map(str, self.columns))} "
-                "Name the prompt's column in `prompt_field`, or return `prompt` from a `type:` transform."
-            )
-
-    def _measured(self, texts: list[str], token_limit: int | None) -> Iterator[int]:
-        """Of a text that is far beyond the limit, only the start is counted."""
-        enough = token_limit and max(1, token_limit + 1) * MOST_CHARACTERS_PER_TOKEN
-        batch: list[str] = []
-        size = 0
-        for number, text in enumerate(texts, 1):
-            batch.append(text[: enough or None])
-            size += len(batch[-1])
-            if size > CHARACTERS_PER_BATCH or number == len(texts):
-                yield from map(len, self.reader.encoder.encode(batch))
-                batch, size = [], 0
+    def read(self, start: int, stop: int) -> Iterator[Record]:
+        """A column that a row lacks is None."""
+        for first in range(start - start % ROWS_PER_BATCH, stop, ROWS_PER_BATCH):
+            self._map.madvise(mmap.MADV_DONTNEED)  # Pages that were read would go on counting as this process's memory.
+            batch = self._reader.get_batch(first // ROWS_PER_BATCH)
+            for stored in batch[max(start - first, 0) : stop - first].to_pylist():
+                yield Record(stored["origin"], self.columns | pickle.loads(stored["row"]))
 
 
-def _pickled(record: Record) -> bytes:
+def _stored(record: Record) -> dict[str, Any]:
     try:
-        return pickle.dumps(tuple(record))
+        return {"origin": record.origin, "row": pickle.dumps(record.row)}
     except Exception as error:  # A transform can return anything.
         raise UserError(f"{record.origin}: cannot store this row: {first_line(error)}. Use plain values.") from None

@@ -13,9 +13,8 @@ def load_tokenizer(spec: TokenizerSpec) -> PreTrainedTokenizerBase:
             spec.search.locate(spec.name), revision=spec.revision, trust_remote_code=spec.trust_remote_code
         )
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"`{spec.key}`: cannot load a tokenizer from `{spec.name}`: {first_line(error)}. Check the folder or Hub id."
-        ) from None
+        cause = f"cannot load a tokenizer from `{spec.name}`: {first_line(error)}"
+        raise UserError(f"`{spec.key}`: {cause}. Check the folder or Hub id.") from None
 
     named = dict(spec.special_tokens)
     additional = named.pop("additional_special_tokens")

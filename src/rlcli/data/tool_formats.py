@@ -26,13 +26,13 @@ Its result follows as <tool_response>...</tool_response>, and you go on from the
 
 
 class ToolFormat(Protocol):
-    encoder: Renderer
+    renderer: Renderer
     stops: list[str]
 
-    def parse(self, context: list[int], turn: list[int], text: CompletionDecoder) -> Message:
+    def parse(self, context: list[int], turn: list[int], decoder: CompletionDecoder) -> Message:
         """The turn as an assistant's message, with `tool_calls` if it ends by making any."""
 
-    def encode_results(self, messages: Sequence[Message], text: CompletionDecoder) -> list[int]:
+    def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
         """All tokens between the end of that turn and the start of the next."""
 
 
@@ -46,7 +46,7 @@ def choose_format(tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], var
 
 class NativeFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> None:
-        self.encoder = Renderer(tokenizer, variables | {"tools": schemas})
+        self.renderer = Renderer(tokenizer, variables | {"tools": schemas})
         self.stops: list[str] = []
         self._schemas: list[Any] = schemas
         self._variables = variables
@@ -59,22 +59,19 @@ class NativeFormat:
         calls = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {}).get("tool_calls", {})
         self._opening = re.escape(calls["open"]) if isinstance(calls.get("open"), str) else calls.get("open_pattern")
 
-    def parse(self, context: list[int], turn: list[int], text: CompletionDecoder) -> Message:
-        message: Message = {"role": "assistant", "content": text.text(turn)}
-        if turn[-1] in text.end_ids:
+    def parse(self, context: list[int], turn: list[int], decoder: CompletionDecoder) -> Message:
+        message: Message = {"role": "assistant", "content": decoder.text(turn)}
+        if turn[-1] in decoder.end_ids:
             with suppress(LookupError, AttributeError, RecursionError):  # A model can write anything.
                 message = templates.parse_response(self._tokenizer, turn, context, self._schemas)
-            if (
-                not message.get("tool_calls")
-                and self._opening
-                and re.search(self._opening, self._tokenizer.decode(turn))
-            ):
-                message["tool_calls"] = [{}]  # It tried, so it is told that the call is malformed.
+            has_tried = self._opening and re.search(self._opening, self._tokenizer.decode(turn))
+            if has_tried and not message.get("tool_calls"):
+                message["tool_calls"] = [{}]  # The model is then told that its call is malformed.
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [_call(call.get("function", call)) for call in calls]
         return message
 
-    def encode_results(self, messages: Sequence[Message], text: CompletionDecoder) -> list[int]:
+    def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
         """What the template adds to a made-up conversation for them. The real one is never rendered again."""
         results = [{key: _defused(value, self._markers) for key, value in message.items()} for message in messages]
         call = _call({"name": results[0]["name"], "arguments": {}})
@@ -82,7 +79,7 @@ class NativeFormat:
         start = self._render(before, add_generation_prompt=False).rstrip()  # The model stops before any line break.
         added = self._render([*before, *results], add_generation_prompt=True)[len(start) :]
         ids: list[int] = self._tokenizer.encode(added, add_special_tokens=False, verbose=False)
-        return ids[1:] if ids[0] in text.end_ids else ids  # Some templates open a result with the turn's last token.
+        return ids[1:] if ids[0] in decoder.end_ids else ids  # Some templates open a result with the turn's last token.
 
     def _render(self, messages: list[Any], **options: bool) -> str:
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options | self._variables))
@@ -91,14 +88,14 @@ class NativeFormat:
 class TagFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> None:
         listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
-        self.encoder = Renderer(tokenizer, variables, INSTRUCTIONS.format(tools=listed))
+        self.renderer = Renderer(tokenizer, variables, INSTRUCTIONS.format(tools=listed))
         self.stops = ["</tool_call>"]
         self._tokenizer: Any = tokenizer
         self._markers = [*_special_tokens(tokenizer), "</tool_response>"]
 
-    def parse(self, context: list[int], turn: list[int], text: CompletionDecoder) -> Message:
+    def parse(self, context: list[int], turn: list[int], decoder: CompletionDecoder) -> Message:
         written = str(self._tokenizer.decode(turn, clean_up_tokenization_spaces=False))  # The tags may be special.
-        message: Message = {"role": "assistant", "content": text.text(turn)}
+        message: Message = {"role": "assistant", "content": decoder.text(turn)}
         if found := re.match(r".*<tool_call>(.*?)</tool_call>", written, re.DOTALL):
             call = None
             with suppress(ValueError, RecursionError):
@@ -106,7 +103,7 @@ class TagFormat:
             message["tool_calls"] = [_call({"arguments": {}} | call if isinstance(call, dict) else {})]
         return message
 
-    def encode_results(self, messages: Sequence[Message], text: CompletionDecoder) -> list[int]:
+    def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
         results = (f"\n<tool_response>{_defused(m['content'], self._markers)}</tool_response>\n" for m in messages)
         return list(self._tokenizer.encode("".join(results), add_special_tokens=False, verbose=False))
 

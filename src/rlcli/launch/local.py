@@ -48,9 +48,9 @@ def launch(config: Config, processes: int, nodes: Nodes) -> None:
 
 
 def _environment(processes: int, nodes: Nodes) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // processes))}
-    if sys.platform == "linux" and network.is_loopback(nodes.address):
+    if network.is_loopback(nodes.address):
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     return defaults | dict(os.environ)
 

@@ -40,9 +40,9 @@ class Mailbox:
         assert isinstance(config, Config)
         return config
 
-    def put_server(self, listing: ServerRecord) -> None:
+    def put_server(self, record: ServerRecord) -> None:
         """Makes the worker a vLLM server, not a trainer."""
-        self._put("server", listing)
+        self._put("server", record)
 
     def server(self) -> ServerRecord | None:
         return next(iter(self._get("server")), None)

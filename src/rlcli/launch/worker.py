@@ -32,13 +32,13 @@ def main(mailbox: Mailbox, rank: int) -> None:
 
 def _play_part(mailbox: Mailbox, rank: int) -> BaseException | None:
     try:
-        if listing := mailbox.server():
+        if record := mailbox.server():
             from rlcli.commands.serve import serve
 
-            with registry.listed(listing):
-                serve(mailbox.config(), listing, trainers=0, show=None)
+            with registry.registered(record):
+                serve(mailbox.config(), record, trainers=0, show=None)
         else:
-            from rlcli.commands.build import run_process
+            from rlcli.commands.train import run_process
 
             run_process(mailbox.config())
     except BaseException as error:

@@ -2,16 +2,21 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
 
 import psutil
 import torch
 
-from rlcli.config.schema import Config
+from rlcli.config.specs import ModelSpec
 from rlcli.system.errors import RunError
 
 log = logging.getLogger(__name__)
+
+# Of control groups in version 2, and in version 1.
+MEMORY_LIMIT_FILES = ("sys/fs/cgroup/{}/memory.max", "sys/fs/cgroup/memory/{}/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -27,35 +32,47 @@ class Hardware:
 
     @property
     def memory_bytes(self) -> int:
-        if self.device.type in ("cpu", "mps"):
-            return int(psutil.virtual_memory().total)
+        if self.device.type == "cpu":
+            return host_memory_bytes()
         return int(torch.get_device_module(self.device).get_device_properties(self.device).total_memory)
 
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
 
 
-def select_hardware(config: Config) -> Hardware:
+def host_memory_bytes(root: Path = Path("/")) -> int:
+    """A container or a Slurm job may have less than the machine. Its limit is on its control group or one above."""
+    limits = [int(psutil.virtual_memory().total)]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder, pattern in product((group, *group.parents), MEMORY_LIMIT_FILES):
+                with suppress(OSError, ValueError):  # Without a limit, the file is absent or says "max".
+                    limits.append(int((root / pattern.format(folder)).read_text()))
+    return min(limits)
+
+
+def select_hardware(spec: ModelSpec) -> Hardware:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if device.type != "cpu":
         device = torch.device(device.type, torch.accelerator.current_device_index())
     is_ampere_or_later = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
-    has_bf16 = is_ampere_or_later or device.type not in ("cuda", "mps")
+    has_bf16 = is_ampere_or_later or device.type != "cuda"
     # Few CPUs are faster in bfloat16, so there it takes an explicit `true`.
-    wants_bf16 = config.bf16 is True if device.type == "cpu" else bool(config.bf16)
+    wants_bf16 = spec.bf16 is True if device.type == "cpu" else bool(spec.bf16)
     dtype = torch.bfloat16 if wants_bf16 and has_bf16 else torch.float32
     if device.type == "cuda":
         # cuDNN builds a plan for every new shape, which takes longer than the attention. Rollouts rarely share one.
         torch.backends.cuda.enable_cudnn_sdp(False)
     if is_ampere_or_later:
-        torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+        torch.set_float32_matmul_precision("high" if spec.tf32 else "highest")
 
     fallbacks = []
-    if config.bf16 is True and not has_bf16:
+    if spec.bf16 is True and not has_bf16:
         fallbacks.append("float32 in place of `bf16`")
-    if config.tf32 is True and not is_ampere_or_later:
+    if spec.tf32 is True and not is_ampere_or_later:
         fallbacks.append("full precision in place of `tf32`")
-    if config.flash_attention and not (is_ampere_or_later and dtype == torch.bfloat16):
+    if spec.flash_attention and not (is_ampere_or_later and dtype == torch.bfloat16):
         fallbacks.append("PyTorch's attention in place of `flash_attention`")
     if fallbacks:
         log.info(f"On this {device.type.upper()}, using {' and '.join(fallbacks)}.")

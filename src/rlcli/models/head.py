@@ -18,7 +18,7 @@ GPU_VOCABULARY_CHUNK = 16384
 class TokenScores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
-    candidate_logprobs: Tensor  # Normalised over each token's candidates, if it has any. Without a gradient.
+    candidate_logprobs: Tensor  # Normalised over the tokens that top-k or top-p left, like the sampler's. No gradient.
     router_loss: Tensor | None = None
 
 

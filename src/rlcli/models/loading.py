@@ -18,7 +18,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from rlcli.config.schema import Config
+from rlcli.config.specs import ModelSpec
 from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.hardware import Hardware
 from rlcli.models.kernels import available_kernels
@@ -32,62 +32,61 @@ from rlcli.system.errors import UserError, first_line
 log = logging.getLogger(__name__)
 
 
-def load_model_config(config: Config) -> PreTrainedConfig:
-    model_config: PreTrainedConfig = _from_pretrained(AutoConfig, config)
+def load_model_config(spec: ModelSpec) -> PreTrainedConfig:
+    model_config: PreTrainedConfig = _from_pretrained(AutoConfig, spec)
     return model_config
 
 
-def end_of_turn_ids(config: Config, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def end_of_turn_ids(spec: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Every id that the model's own files say ends a turn."""
     sources: list[Any] = [tokenizer, model_config.get_text_config()]
     with suppress(OSError):  # The file is optional.
-        source, revision = config.locate(config.base_model), config.revision_of_model or "main"
-        sources.append(GenerationConfig.from_pretrained(source, revision=revision))
-    named = [getattr(source, "eos_token_id", None) for source in sources]
-    return sorted({i for ids in named if ids is not None for i in ([ids] if isinstance(ids, int) else ids)})
+        sources.append(GenerationConfig.from_pretrained(spec.source, revision=spec.revision or "main"))
+    ids: set[int] = set()
+    for named in (getattr(source, "eos_token_id", None) for source in sources):
+        ids.update([named] if isinstance(named, int) else named or [])
+    return sorted(ids)
 
 
-def load_base_model(config: Config, vocabulary_size: int, **options: Any) -> Any:
+def load_base_model(spec: ModelSpec, vocabulary_size: int, **options: Any) -> Any:
     """In the checkpoint's own type, in which transformers maps the files into memory and copies nothing."""
-    model, report = _from_pretrained(AutoModelForCausalLM, config, dtype="auto", output_loading_info=True, **options)
+    model, report = _from_pretrained(AutoModelForCausalLM, spec, dtype="auto", output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise UserError(
-            f"`base_model`: `{config.base_model}` lacks {len(missing)} weights of a {type(model).__name__}, such as "
+            f"`base_model`: `{spec.name}` lacks {len(missing)} weights of a {type(model).__name__}, such as "
             f"`{missing[0]}`, which would start at random. Use a complete causal language model."
         )
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # Older transformers choose SDPA, which ignores the cap.
-    torch.manual_seed(config.seed)
+    torch.manual_seed(spec.seed)
     _grow_embeddings(model, vocabulary_size)
     return model
 
 
-def load_policy(
-    config: Config, vocabulary_size: int, hardware: Hardware, world: World, is_frozen: bool = False
-) -> Policy:
-    model = load_base_model(config, vocabulary_size, **_quantisation(config, hardware))
+def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world: World) -> Policy:
+    model = load_base_model(spec, vocabulary_size, **_quantisation(spec, hardware))
     _keep_four_bit_layers_differentiable(model)
     stored_dtype = model.dtype
     if stored_dtype != hardware.dtype:
         _recompute_constants(model, hardware)
-    kernels = available_kernels(hardware, config.flash_attention is not False)
+    kernels = available_kernels(hardware, spec.flash_attention is not False)
     kernel = choose_kernel(shallow_copy(model, hardware), hardware, kernels)
     if kernel:
         model.set_attn_implementation(IMPLEMENTATION)
     elif world.layout.context > 1:
         raise UserError(f"`context_parallel_size`: {type(model).__name__} cannot split a row. Set it to 1.")
     _silence_layer_dropout(model)
-    if config.gradient_checkpointing or config.fsdp.activation_checkpointing:
+    if spec.gradient_checkpointing:
         _enable_checkpointing(model)
-    policy = Policy(add_adapter(model, config) if config.adapter else model, hardware, kernel, world)
-    if is_frozen and not config.adapter:  # So that it is held in the compute type.
+    policy = Policy(add_adapter(model, spec) if spec.lora else model, hardware, kernel, world)
+    if spec.is_frozen and not spec.lora:  # So that it is held in the compute type.
         policy.requires_grad_(False)
-    place(policy, stored_dtype, config.fsdp)
+    place(policy, stored_dtype, spec.sharding)
     return policy
 
 
-def _quantisation(config: Config, hardware: Hardware) -> dict[str, Any]:
-    if config.adapter != "qlora":
+def _quantisation(spec: ModelSpec, hardware: Hardware) -> dict[str, Any]:
+    if not spec.is_quantised:
         return {}
     four_bit = BitsAndBytesConfig(
         load_in_4bit=True,
@@ -115,17 +114,17 @@ def _recompute_constants(model: Any, hardware: Hardware) -> None:
             model.get_buffer(name).data = buffer.to(model.device)
 
 
-def _from_pretrained(auto_class: Any, config: Config, **options: Any) -> Any:
+def _from_pretrained(auto_class: Any, spec: ModelSpec, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(
-            config.locate(config.base_model),
-            revision=config.revision_of_model,
-            trust_remote_code=config.trust_remote_code,
+            spec.source,
+            revision=spec.revision,
+            trust_remote_code=spec.trust_remote_code,
             **options,
         )
     except (OSError, ValueError) as error:
         raise UserError(
-            f"`base_model`: cannot load `{config.base_model}`: {first_line(error)}. "
+            f"`base_model`: cannot load `{spec.name}`: {first_line(error)}. "
             "Check the folder or Hub id. A private or gated model needs `hf auth login`."
         ) from None
 

@@ -1,6 +1,7 @@
 """Put a LoRA adapter on a model."""
 
 import logging
+import math
 import re
 import warnings
 from typing import Any, cast
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from rlcli.config.schema import Config
+from rlcli.config.specs import LoraSpec, ModelSpec
 from rlcli.system.errors import UserError, did_you_mean, first_line
 
 # peft imports bitsandbytes, which on some CPUs warns that it lacks a kernel for inference.
@@ -33,24 +34,40 @@ class _FusedLoraLinear(LoraLinear):
         return torch.addmm(output, narrow, up.T.to(output.dtype)).view(*x.shape[:-1], len(up))
 
 
-def add_adapter(model: PreTrainedModel, config: Config, with_weights: bool = True) -> PeftModel:
+def add_adapter(model: PreTrainedModel, spec: ModelSpec, with_weights: bool = True) -> PeftModel:
+    assert spec.lora
     with warnings.catch_warnings():
         # An adapter on one of a tied pair unties it, which the export and the vLLM sync both allow for.
         warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
-        adapted = (
-            _continue_adapter(model, config, with_weights) if config.lora_model_dir else _new_adapter(model, config)
-        )
+        if spec.lora.source:
+            adapted = _continue_adapter(model, spec.name, spec.lora.source, with_weights)
+        else:
+            adapted = _new_adapter(model, spec.lora, spec.revision)
     for layer in adapted.modules():
         if type(layer) is LoraLinear:
             layer.__class__ = _FusedLoraLinear
     return adapted
 
 
-def stored_adapter(config: Config) -> LoraConfig:
-    """The settings of the adapter in `lora_model_dir`."""
-    source = config.lora_model_dir or ""
+def stored_lora(source: str) -> LoraSpec:
+    """The settings of the adapter in a folder or on the Hub."""
+    lora = _read_adapter_config(source)
+    targets = lora.target_modules
+    return LoraSpec(
+        r=max([lora.r, *(lora.rank_pattern or {}).values()]),
+        alpha=math.ceil(lora.lora_alpha),
+        dropout=lora.lora_dropout,
+        target_linear=False,
+        target_modules=targets if isinstance(targets, str | None) else sorted(targets),
+        modules_to_save=lora.modules_to_save or [],
+        use_rslora=lora.use_rslora,
+        source=source,
+    )
+
+
+def _read_adapter_config(source: str) -> LoraConfig:
     try:
-        lora = PeftConfig.from_pretrained(config.locate(source))
+        lora = PeftConfig.from_pretrained(source)
     except (OSError, ValueError) as error:
         raise UserError(f"`lora_model_dir`: no adapter in `{source}`: {first_line(error)}. Check the path.") from None
     if not isinstance(lora, LoraConfig) or lora.use_dora or lora.bias != "none" or lora.lora_bias:
@@ -58,17 +75,17 @@ def stored_adapter(config: Config) -> LoraConfig:
     return lora
 
 
-def _continue_adapter(model: PreTrainedModel, config: Config, with_weights: bool) -> PeftModel:
-    lora = stored_adapter(config)
-    lora.inference_mode = False
+def _continue_adapter(model: PreTrainedModel, base_name: str, source: str, with_weights: bool) -> PeftModel:
+    lora = _read_adapter_config(source)
+    made_for, lora.inference_mode = lora.base_model_name_or_path, False
     try:
         adapted = get_peft_model(model, lora)
         if with_weights:
-            _load_adapter_weights(adapted, config.locate(config.lora_model_dir or ""))
+            _load_adapter_weights(adapted, source)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(
-            f"`lora_model_dir`: `{config.lora_model_dir}` does not fit `{config.base_model}`: {first_line(error)}. "
-            f"It was made for `{stored_adapter(config).base_model_name_or_path}`."
+            f"`lora_model_dir`: `{source}` does not fit `{base_name}`: {first_line(error)}. "
+            f"It was made for `{made_for}`."
         ) from None
     assert isinstance(adapted, PeftModel)
     return adapted
@@ -83,17 +100,17 @@ def _load_adapter_weights(adapted: nn.Module, source: str) -> None:
         raise ValueError(f"only one of them has `{unfit[0]}`")
 
 
-def _new_adapter(model: PreTrainedModel, config: Config) -> PeftModel:
+def _new_adapter(model: PreTrainedModel, spec: LoraSpec, revision: str | None) -> PeftModel:
     lora = LoraConfig(
         task_type="CAUSAL_LM",
-        r=config.lora_r,
-        lora_alpha=config.lora_alpha,
-        lora_dropout=config.lora_dropout,
-        target_modules=_adapter_targets(model, config),
-        modules_to_save=config.lora_modules_to_save or None,
-        use_rslora=config.peft_use_rslora,
+        r=spec.r,
+        lora_alpha=spec.alpha,
+        lora_dropout=spec.dropout,
+        target_modules=_adapter_targets(model, spec),
+        modules_to_save=spec.modules_to_save or None,
+        use_rslora=spec.use_rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        revision=config.revision_of_model,
+        revision=revision,
     )
     try:
         adapted = get_peft_model(model, lora)
@@ -106,19 +123,19 @@ def _new_adapter(model: PreTrainedModel, config: Config) -> PeftModel:
     return adapted
 
 
-def _adapter_targets(model: PreTrainedModel, config: Config) -> list[str] | str | None:
-    targets = config.lora_target_modules
+def _adapter_targets(model: PreTrainedModel, spec: LoraSpec) -> list[str] | str | None:
+    targets = spec.target_modules
     if isinstance(targets, str) and targets.isidentifier():
         targets = [targets]
     names = [name for name, _ in model.named_modules()]
     # peft accepts a misspelt name in silence as long as another one matches.
-    listed = {"lora_target_modules": targets, "lora_modules_to_save": config.lora_modules_to_save}
+    listed = {"lora_target_modules": targets, "lora_modules_to_save": spec.modules_to_save}
     for key, wanted in listed.items():
         for target in wanted if isinstance(wanted, list) else []:
             if not any(f".{name}".endswith(f".{target}") for name in names):
                 advice = did_you_mean(target, {name.rpartition(".")[2] for name in names}) or " Remove it."
                 raise UserError(f"`{key}`: the model has no layer `{target}`.{advice}")
-    if not config.lora_target_linear:
+    if not spec.target_linear:
         return targets
     if not targets:
         return "all-linear"

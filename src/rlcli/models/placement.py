@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlcli.config.sections import FsdpConfig
+from rlcli.config.specs import ShardingSpec
 from rlcli.models.hardware import Hardware
 from rlcli.models.policy import Policy
 from rlcli.models.rows import Segment, build_row
@@ -32,7 +32,7 @@ def shallow_copy(model: Any, hardware: Hardware) -> Any:
     return shallow
 
 
-def place(policy: Policy, stored_dtype: torch.dtype, settings: FsdpConfig) -> None:
+def place(policy: Policy, stored_dtype: torch.dtype, settings: ShardingSpec) -> None:
     """With several processes each reads only its own rows of every weight, so none ever holds the whole model."""
     hardware, mesh = policy.hardware, policy.world.mesh
     sources: dict[str, Tensor] = {}

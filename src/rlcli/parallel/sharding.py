@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from rlcli.config.sections import FsdpConfig
+from rlcli.config.specs import ShardingSpec
 
 
 def shard(
@@ -19,7 +19,7 @@ def shard(
     float32_layers: Iterable[nn.Module],
     mesh: DeviceMesh,
     dtype: torch.dtype,
-    settings: FsdpConfig,
+    settings: ShardingSpec,
 ) -> None:
     """Shard each block, and all else with the root. Quantised weights are not sharded: FSDP cannot unpack them.
 
@@ -53,7 +53,7 @@ def reshard(root: nn.Module) -> None:
 
 
 @contextmanager
-def gathered(root: nn.Module, settings: FsdpConfig) -> Iterator[None]:
+def gathered(root: nn.Module, settings: ShardingSpec) -> Iterator[None]:
     """Hold all weights on this process, so that it can run forward passes without the others."""
     for unit in _units(root):
         unit.set_reshard_after_forward(False, recurse=False)

@@ -1,23 +1,30 @@
 """The processes of a run. The first one leads: it alone has the data, the rewards, the logs and the loop.
 
-The others follow. They hold shards of the model, and repeat every call that the leader makes on a `mirrored`
-object, so that all take part in its collectives.
+The others follow. They hold shards of the model, so each must take part whenever the model is used. Every process
+builds the few objects that use it (the learner, the built-in sampler, the gathered policy and the checkpoint's
+tensors), and passes them through `mirrored`. When the leader calls a method of such an object, the method's name and
+arguments are broadcast first, and the followers, which wait in `follow`, make the same call on their own copy.
+
+Only methods called on the mirrored object itself are repeated. `learner.update(...)` runs on every process, while
+`learner.objective.beta` and `learner.policy.x()` touch the leader's alone.
 """
 
 import inspect
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from rlcli.config.layout import Layout, make_layout
-from rlcli.config.schema import Config
+from rlcli.config.specs import Layout
 from rlcli.system import interrupts
 from rlcli.system.errors import UserError
 
@@ -25,6 +32,7 @@ T = TypeVar("T")
 
 # Followers wait out sampling and rewards, however long those take. If the leader dies, its sockets close.
 WAIT_FOR_LEADER = timedelta(days=7)
+NEW_FILE_SECONDS = 10  # A network file system may show a new file late.
 
 
 class World:
@@ -74,6 +82,26 @@ class World:
             dist.all_gather_object(values, value, group=self.control_group)
         return values
 
+    def check_shared_folder(self, folder: Path) -> None:
+        """Every process writes its own shards of a checkpoint, so all nodes must see one output folder."""
+        if self.processes_per_node == self.size:
+            return
+        marker = folder / f".{uuid4().hex}.partial"
+        if self.is_leader:
+            marker.touch()
+        marker, deadline = self.share(marker), time.monotonic() + NEW_FILE_SECONDS
+        while not marker.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        seen = self.gather(marker.exists())
+        if self.is_leader:
+            marker.unlink()
+        if not all(seen):
+            node = seen.index(False) // self.processes_per_node
+            raise UserError(
+                f"`output_dir`: node {node} does not see node 0's {marker.parent}. "
+                "Put it on a file system that all nodes share, under the same path."
+            )
+
     def mirrored(self, target: T) -> T:
         """All processes must mirror their objects in the same order."""
         self._mirrored.append(target)
@@ -92,6 +120,8 @@ class World:
 
 
 class _Mirror:
+    """Stands in for the leader's object, and broadcasts each call of a method before making it."""
+
     def __init__(self, world: World, target: object, index: int) -> None:
         self._world = world
         self._target = target
@@ -124,9 +154,8 @@ def _drain(items: Iterator[object]) -> None:
 
 
 @contextmanager
-def join_world(config: Config) -> Iterator[World]:
+def join_world(layout: Layout, timeout_seconds: int) -> Iterator[World]:
     """Join the processes that torchrun started, if it did."""
-    layout = make_layout(config, int(os.environ.get("WORLD_SIZE", "1")))
     if layout.processes == 1:
         yield World(layout)
         return
@@ -140,7 +169,7 @@ def join_world(config: Config) -> Iterator[World]:
             )
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    timeout = timedelta(seconds=config.ddp_timeout)
+    timeout = timedelta(seconds=timeout_seconds)
     dist.init_process_group(backend, timeout=timeout)
     yield World(layout, device.type if device else "cpu", timeout)
     # Not after a failure: the others would lose their connection, and report that, before ours is reported.

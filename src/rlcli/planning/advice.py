@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rlcli.config.layout import Layout
+from rlcli.config.specs import Layout
 from rlcli.planning.gpus import Gpu, copies_of
 from rlcli.planning.plan import DevicePlan, DoesNotFit
 from rlcli.planning.planner import plan_devices

@@ -7,19 +7,18 @@ The constants for CUDA, NCCL and vLLM are allowances, which `rlcli selftest` com
 import math
 
 from rlcli.models.head import GPU_VOCABULARY_CHUNK
-from rlcli.models.shape import Shape
 from rlcli.planning.gpus import GIB
-from rlcli.planning.plan import Rows, ServerPlan
+from rlcli.planning.plan import Rows
 from rlcli.planning.workload import Workload, width_of
+from rlcli.sampling.vllm.command import ServerPlan
+from rlcli.sampling.vllm.nccl import NCCL_BUFFER
 
 QUANTISED_BYTES = 0.52  # Four bits, and their scales.
 STATE_BYTES = {"adamw_torch": 8, "adamw_torch_fused": 8, "adafactor": 0, "sgd": 0}
 TOKEN_CHUNK = 4096  # TRL computes logits for so many tokens at a time.
-SAMPLER_BYTES_PER_LOGIT = 24  # Logits, log-probs, probabilities and their running sum in float64.
 
 CUDA_CONTEXT = int(0.7 * GIB)  # Of any process that uses a GPU, with cuBLAS's workspace.
 NCCL_COMMUNICATORS = GIB // 2
-NCCL_BUFFER = GIB // 4  # Weights go to the server through two of these.
 
 VLLM_GRAPHS = GIB
 VLLM_LIBRARIES = GIB // 2  # Workspaces of its attention kernels, outside torch's allocator.
@@ -158,14 +157,6 @@ def sampler_weights(work: Workload) -> int:
         return (work.trained + work.frozen - quantised) * work.width
     dequantised = work.model.linear // work.model.shape.layers * work.width if work.is_quantised else 0
     return dequantised + (work.trained * work.width if work.width < 4 else 0)
-
-
-def wave(shape: Shape, width: int, prompt_tokens: int, completions: int, completion_length: int) -> int:
-    """What the built-in sampler needs to generate so many completions at once."""
-    cache = (prompt_tokens + completions * completion_length) * shape.cache_per_token * width
-    prefill = prompt_tokens * (3 * shape.intermediate * width + 4 * shape.hidden * 4)
-    decoding = completions * shape.vocabulary * SAMPLER_BYTES_PER_LOGIT
-    return cache + max(prefill, decoding)
 
 
 def server_base(work: Workload, server: ServerPlan) -> dict[str, int]:

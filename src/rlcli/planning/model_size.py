@@ -10,8 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.pytorch_utils import Conv1D
 
 from rlcli.config.code_paths import is_model_path
-from rlcli.config.resolve import search_path
-from rlcli.config.schema import Config
+from rlcli.config.specs import ModelSpec, RewardsSpec
 from rlcli.models.lora import add_adapter
 from rlcli.models.probe import is_hybrid
 from rlcli.models.router import router_coefficient
@@ -50,16 +49,16 @@ class ModelSize:
         return replace(self, adapter=rank * self.linear_widths, has_plain_adapter=True)
 
 
-def measure_model(config: Config, model_config: PreTrainedConfig) -> ModelSize:
+def measure_model(spec: ModelSpec, model_config: PreTrainedConfig, router_weight: float | None = None) -> ModelSize:
     """Builds the model and its adapter without memory, which also shows whether the LoRA targets exist."""
     with torch.device("meta"):
         try:
             model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(model_config), trust_remote_code=config.trust_remote_code
+                copy.deepcopy(model_config), trust_remote_code=spec.trust_remote_code
             )
         except (ValueError, ImportError) as error:
             raise UserError(f"`base_model`: {first_line(error)}. Use a causal language model.") from None
-        router_coefficient(model, config.trl.router_aux_loss_coef)
+        router_coefficient(model, router_weight)
         head = model.get_output_embeddings()
         outer_layers = [layer for layer in (model.get_input_embeddings(), head) if layer]
         matrices = [m.weight for m in model.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
@@ -72,21 +71,21 @@ def measure_model(config: Config, model_config: PreTrainedConfig) -> ModelSize:
             largest=max(parameter.numel() for parameter in model.parameters()),
             shares_prompts=not is_hybrid(model_config),
         )
-        if not config.adapter:
+        if not spec.lora:
             return size
-        adapted = add_adapter(model, config, with_weights=False)
+        adapted = add_adapter(model, spec, with_weights=False)
     trained = _count(parameter for parameter in adapted.parameters() if parameter.requires_grad)
     return replace(size, adapter=trained, has_plain_adapter=has_plain_adapter(adapted, LARGEST_SERVED_RANK))
 
 
-def reward_model_bytes(config: Config) -> int:
+def reward_model_bytes(spec: RewardsSpec) -> int:
     """What one process needs for the weights of all the config's reward models. They load in their files' type."""
     total = 0
-    for reward in config.trl.reward_funcs:
-        if not is_model_path(reward.path, search_path(config)):
+    for reward in spec.functions:
+        if not is_model_path(reward.path, reward.search):
             continue
-        options = {"trust_remote_code": config.trust_remote_code}
-        model_config = AutoConfig.from_pretrained(config.locate(reward.path), **options)
+        options = {"trust_remote_code": spec.trust_remote_code}
+        model_config = AutoConfig.from_pretrained(reward.search.locate(reward.path), **options)
         with torch.device("meta"):
             model = AutoModelForSequenceClassification.from_config(model_config, **options)
         total += sum(parameter.nbytes for parameter in model.parameters())

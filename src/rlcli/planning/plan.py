@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from rlcli.planning.gpus import Gpu
+from rlcli.sampling.vllm.command import ServerPlan
 
 
 class DoesNotFit(Exception):
@@ -15,20 +16,6 @@ class Rows(NamedTuple):
 
     pack_length: int
     gradient_checkpointing: bool
-
-
-@dataclass(frozen=True)
-class ServerPlan:
-    dtype: str
-    gpus: tuple[str, ...] = ()  # Empty on a CPU.
-    tensor_parallel_size: int = 1
-    data_parallel_size: int = 1
-    memory_share: float = 0.0
-    is_shared: bool = False  # A trainer uses one of its GPUs.
-    sleeps: bool = False
-    max_sequences: int = 0  # That one replica runs at once.
-    cache_tokens: int = 0  # That one replica can hold.
-    loads_adapters: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 from rlcli.planning import memory, serving, training
 from rlcli.planning.gpus import Gpu
-from rlcli.planning.plan import DevicePlan, DoesNotFit, GpuPlan, Rows, ServerPlan, Use
+from rlcli.planning.plan import DevicePlan, DoesNotFit, GpuPlan, Rows, Use
 from rlcli.planning.workload import RunningServer, Workload
+from rlcli.sampling.vllm.command import ServerPlan
 
 
 def plan_devices(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from rlcli.planning import memory
 from rlcli.planning.gpus import GIB, Gpu
-from rlcli.planning.plan import DoesNotFit, ServerPlan, as_sum, gigabytes
+from rlcli.planning.plan import DoesNotFit, as_sum, gigabytes
 from rlcli.planning.workload import Workload
+from rlcli.sampling.vllm.command import ServerPlan
 
 LARGEST_SHARE = 0.9
 # A cache that is sized to a step gets this much more, in case vLLM's own needs are above our figure.

@@ -7,6 +7,7 @@ from rlcli.planning import memory
 from rlcli.planning.gpus import Gpu
 from rlcli.planning.plan import DoesNotFit, Rows, as_sum, gigabytes
 from rlcli.planning.workload import Workload
+from rlcli.sampling.builtin import batch
 
 # The rest of a GPU is left for the allocator's fragments.
 USABLE_SHARE = 0.97
@@ -15,7 +16,6 @@ COMFORTABLE_SHARE = 0.85
 # Longer rows are no faster, unless it takes them to share a prompt.
 EFFICIENT_GPU_ROW = 8192
 SHORTEST_CPU_ROW, LONGEST_CPU_ROW = 1024, 2048
-MAX_COMPLETIONS_AT_ONCE = 256  # In the built-in sampler.
 
 
 def usable_bytes(gpu: Gpu) -> int:
@@ -89,13 +89,15 @@ def wave_bytes(work: Workload, groups: int) -> int:
     # A model with stock attention copies its prompt's cache for every completion.
     prompts = groups if work.model.shares_prompts else groups * work.group_size
     completions = groups * work.group_size
-    return memory.wave(work.model.shape, work.width, prompts * work.prompt_length, completions, work.completion_length)
+    return batch.wave_bytes(
+        work.model.shape, work.width, prompts * work.prompt_length, completions, work.completion_length
+    )
 
 
 def choose_wave(work: Workload, room: int) -> int | None:
     """The built-in sampler's budget: for as many groups as fit. None if not even one does."""
     if wave_bytes(work, 1) > room:
         return None
-    most = MAX_COMPLETIONS_AT_ONCE // work.group_size if work.model.shares_prompts else 1
+    most = batch.MAX_COMPLETIONS_AT_ONCE // work.group_size if work.model.shares_prompts else 1
     groups = bisect_right(range(1, most + 1), COMFORTABLE_SHARE * room, key=lambda count: wave_bytes(work, count))
     return wave_bytes(work, max(groups, 1))

@@ -1,8 +1,8 @@
 """All that the planner knows about a run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from rlcli.config.layout import Layout
+from rlcli.config.specs import Layout, ModelSpec
 from rlcli.planning.model_size import ModelSize
 
 
@@ -73,6 +73,13 @@ class Workload:
     server_dtype: str | None = None  # If the user has set it.
     server_context: int | None = None  # Likewise.
     can_use_nccl: bool = True
+
+    def for_evaluation(self, model: ModelSpec) -> "Workload":
+        """With no update, there is no optimiser's state and no reference, and the server never sleeps."""
+        work = replace(
+            self, trains=False, optimizer="sgd", has_reference=False, choices=replace(self.choices, sleeps=False)
+        )
+        return replace(work, is_frozen=model.is_frozen, is_quantised=model.is_quantised)
 
     @property
     def width(self) -> int:

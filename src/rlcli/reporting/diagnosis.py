@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median, stdev
 
-from rlcli.config.schema import Config
-from rlcli.reporting.history import History, Row, mean_of, values_of
+from rlcli.config.specs import ReportSpec
+from rlcli.reporting.logs import History, Row, mean_of, values_of
 
 WINDOW = 10  # Steps that make a trend.
 SURE = 4  # Standard errors. Every step looks again, so two would cry wolf.
@@ -38,7 +38,7 @@ MESSAGES = {
     "entropy": "entropy has collapsed from {start:.2f} to {now:.2f}, so the model hardly explores. Lower "
     "`learning_rate`, or raise `trl.entropy_coef`, `trl.epsilon_high` or `trl.beta`.",
     "kl": "the KL from the reference has run away to {now:.1f} per token. Lower `learning_rate`, raise `trl.beta`, or "
-    "set `objective.adaptive_kl`.",
+    "have it steered with `objective.adaptive_kl: {{target: 0.1}}`. That key's own default target of 6 would lower it.",
     "conflict": "`{rising}` is improving while `{name}` gets worse ({start:.3g} to {now:.3g}). The model may be gaming "
     "the first. Read the rollouts, and shift `trl.reward_weights`.",
     "evaluation": "the held-out reward has fallen from {best:.3g} at step {step} to {now:.3g}{contrast}. Use an "
@@ -56,15 +56,16 @@ class Finding:
 
 
 class Diagnosis:
-    def __init__(self, config: Config | None, earlier: History | None = None) -> None:
+    def __init__(self, spec: ReportSpec | None, earlier: History | None = None) -> None:
         self.history = History()
         self.findings: dict[tuple[str, object], Finding] = {}  # By kind and reward.
-        self._weights = config.trl.weights if config else []
-        self._masks_cut_off = bool(config and config.trl.mask_truncated_completions)
+        self._weights = spec.weights if spec else []
+        self._masks_cut_off = bool(spec and spec.mask_truncated_completions)
         self._has_had_signal = False
         self._flat_groups: Counter[str] = Counter()  # By reward. Negative once it has varied.
-        evaluations = {row["step"]: row for row in earlier.evaluations} if earlier else {}
-        steps = {row["step"]: row for row in earlier.steps} if earlier else {}
+        earlier = earlier or History()
+        evaluations = {row["step"]: row for row in earlier.evaluations}
+        steps = {row["step"]: row for row in earlier.steps}
         for step in sorted(steps.keys() | evaluations.keys()):
             if step in steps:
                 self.add_step(steps[step])
@@ -156,10 +157,10 @@ class Diagnosis:
             yield "conflict", {"rising": rising[0], "name": name, "start": start, "now": now}
 
     def _evaluation(self, row: Row) -> Faults:
-        earlier = [one for one in self.history.evaluations[:-1] if one.get("reward") is not None]
+        earlier = [past for past in self.history.evaluations[:-1] if past.get("reward") is not None]
         if not earlier or row.get("reward") is None or row.get("groups", 0) < FEWEST_EVALUATION_PROMPTS:
             return
-        best = max(earlier, key=lambda one: one["reward"])
+        best = max(earlier, key=lambda past: past["reward"])
         if row["reward"] < best["reward"] - 3 * math.hypot(best.get("reward_sem") or 0, row.get("reward_sem") or 0):
             contrast = ", while the training reward rises" if self._trend("reward") > 0 else ""
             yield (

@@ -13,10 +13,11 @@ import transformers
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from rlcli.reporting.history import History, mean_of
+from rlcli.reporting.logs import History, mean_of
 from rlcli.reporting.metrics import batch_metrics, reward_means
 from rlcli.reporting.terminal import say, show_table
-from rlcli.types import Batch, Metrics, Prompt
+from rlcli.system.text import shortened
+from rlcli.types import Batch, Metrics, Task
 
 EXAMPLES_IN_SUMMARY = 4
 
@@ -60,24 +61,13 @@ class Display:
 
     def completions(self, batch: Batch, count: int | None) -> None:
         # One from each group first, so that a few examples show several prompts.
-        ranked = sorted(
-            (
-                (number, group.prompt, rollout)
-                for group in batch.groups
-                for number, rollout in enumerate(group.rollouts)
-            ),
-            key=lambda entry: entry[0],
-        )
-        rows = [
-            [
-                _question(prompt),
-                r.text,
-                "\n".join(f"{n} {_shown(v)}" for n, v in r.rewards.items()),
-                f"{r.advantage:.2f}",
-            ]
-            for _, prompt, r in ranked[:count]
-        ]
-        show_table(self._console, ["prompt", "completion", "rewards", "advantage"], rows)
+        rows = []
+        for number in range(len(batch.sampled[0].episodes)):
+            for group in batch.groups:
+                episode = group.episodes[number]
+                rewards = "\n".join(f"{name} {_shown(score)}" for name, score in episode.rewards.items())
+                rows.append([_question(group.task), episode.text, rewards, f"{episode.advantage:.2f}"])
+        show_table(self._console, ["prompt", "completion", "rewards", "advantage"], rows[:count])
 
     def summary(self, evaluations: dict[str, Batch]) -> None:
         """Held-out scores and a few answers, with a column per evaluation."""
@@ -88,7 +78,7 @@ class Display:
         show_table(self._console, ["held-out", *evaluations], [*means, total, tokens])
         same_prompt = zip(*(batch.groups[:EXAMPLES_IN_SUMMARY] for batch in evaluations.values()), strict=True)
         rows = [
-            [_question(groups[0].prompt), *(_shortened(g.rollouts[0].text) for g in groups)] for groups in same_prompt
+            [_question(groups[0].task), *(_on_one_line(g.episodes[0].text) for g in groups)] for groups in same_prompt
         ]
         show_table(self._console, ["prompt", *evaluations], rows)
 
@@ -130,10 +120,9 @@ def _shown(value: float | None, style: str = ".3f") -> str:
     return "-" if value is None else format(value, style)
 
 
-def _question(prompt: Prompt) -> str:
-    return _shortened(prompt.content if isinstance(prompt.content, str) else str(prompt.content[-1].get("content")))
+def _question(task: Task) -> str:
+    return _on_one_line(task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1].get("content")))
 
 
-def _shortened(text: str, limit: int = 160) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+def _on_one_line(text: str) -> str:
+    return shortened(" ".join(text.split()), 160, marker=" ... ")

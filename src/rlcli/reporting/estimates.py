@@ -17,11 +17,13 @@ Scores = list[list[float]]  # Of one reward, by prompt, without the missing ones
 
 def scores_by_reward(batch: Batch) -> dict[str, Scores]:
     def collect(name: str) -> Scores:
-        values = [[r.rewards.get(name, r.total_reward) for r in group.rollouts] for group in batch.groups]
+        values = [[e.rewards.get(name, e.total_reward) for e in group.episodes] for group in batch.groups]
         return [[value for value in some if value is not None] for some in values]
 
-    names = list(batch.rollouts[0].rewards)
-    return {name: collect(name) for name in [*names, *([TOTAL] if len(names) > 1 else [])]}
+    names = list(batch.episodes[0].rewards)
+    if len(names) > 1:
+        names.append(TOTAL)
+    return {name: collect(name) for name in names}
 
 
 def estimate(values: Sequence[float]) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def pass_at(k: int, scores: Scores, threshold: float) -> float | None:
 
 
 def summarise(batch: Batch, threshold: float) -> dict[str, dict[str, Any]]:
-    samples = len(batch.groups[0].rollouts)
+    samples = len(batch.groups[0].episodes)
     sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
         name: estimate([fmean(some) for some in scores if some])

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlcli.reporting.history import is_number
+from rlcli.reporting.logs import is_number
+from rlcli.system.text import shortened
 
 SPREAD_STEPS = 200
 LONGEST_TEXT = 12_000
@@ -96,7 +97,4 @@ def _turns(messages: list[dict[str, Any]]) -> Iterator[list[str]]:
 
 
 def _shortened(text: str) -> str:
-    if len(text) <= LONGEST_TEXT:
-        return text
-    half = LONGEST_TEXT // 2
-    return f"{text[:half]}\n[{len(text) - LONGEST_TEXT:,} characters are only in rollouts.jsonl]\n{text[-half:]}"
+    return shortened(text, LONGEST_TEXT, f"\n[{len(text) - LONGEST_TEXT:,} characters are only in rollouts.jsonl]\n")

@@ -1,47 +1,59 @@
 """Figures that describe a batch, under TRL's names."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean, stdev
 
-from rlcli.types import Batch, Metrics
+from rlcli.types import Batch, Metrics, Observations
 
 
 def batch_metrics(batch: Batch) -> Metrics:
     """Dropped groups count too, so that filtering does not bend the curves."""
-    rollouts = [rollout for group in batch.sampled for rollout in group.rollouts]
+    episodes = [episode for group in batch.sampled for episode in group.episodes]
     metrics: Metrics = {"groups": len(batch.sampled)}
-    metrics["reward"], metrics["reward_std"] = _mean_and_std(r.total_reward for r in rollouts)
-    metrics["reward_sem"] = _standard_error([[r.total_reward for r in group.rollouts] for group in batch.sampled])
-    for name in rollouts[0].rewards:
-        values = [rollout.rewards[name] for rollout in rollouts]
+    metrics["reward"], metrics["reward_std"] = _mean_and_std(episode.total_reward for episode in episodes)
+    metrics["reward_sem"] = _standard_error(
+        [[episode.total_reward for episode in group.episodes] for group in batch.sampled]
+    )
+    for name in episodes[0].rewards:
+        values = [episode.rewards[name] for episode in episodes]
         metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)
         metrics[f"rewards/{name}/missing_ratio"] = fmean(value is None for value in values)
-        by_group = [[r.rewards[name] for r in group.rollouts] for group in batch.sampled]
+        by_group = [[episode.rewards[name] for episode in group.episodes] for group in batch.sampled]
         metrics[f"rewards/{name}/sem"] = _standard_error(by_group)
         metrics[f"rewards/{name}/frac_zero_std"] = fmean(len(set(scores) - {None}) < 2 for scores in by_group)
-    lengths = [rollout.sampled_length for rollout in rollouts]
+    lengths = [episode.sampled_length for episode in episodes]
     metrics |= {
         "completions/mean_length": fmean(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
-        "completions/clipped_ratio": fmean(rollout.finish_reason == "length" for rollout in rollouts),
+        "completions/clipped_ratio": fmean(episode.stop_reason == "length" for episode in episodes),
     }
     # A reward's `log_metric` must not replace one of the above.
-    return metrics | {name: value for name, value in batch.metrics.items() if name not in (*metrics, "step")}
+    others = _observed(batch) | batch.metrics
+    return metrics | {name: value for name, value in others.items() if name not in (*metrics, "step")}
+
+
+def _observed(batch: Batch) -> Metrics:
+    """The means of what rewards and episodes have noted. With no values, as for tools that nobody called, it is 0."""
+    values: Observations = defaultdict(list)
+    for group in batch.sampled:
+        for observations in (group.observations, *(episode.observations for episode in group.episodes)):
+            for name, noted in observations.items():
+                values[name] += noted
+    return {name: fmean(noted or [0]) for name, noted in values.items()}
 
 
 def step_metrics(batch: Batch, learning: Metrics, seconds: float) -> Metrics:
-    return (
-        batch_metrics(batch)
-        | learning
-        | {
-            "frac_reward_zero_std": fmean(not group.has_signal for group in batch.sampled),
-            "time/step": seconds,
-            "time/update": seconds - (batch.metrics.get("time/waiting") or 0),
-            "tokens_per_second": sum(r.sampled_length for group in batch.sampled for r in group.rollouts) / seconds,
-        }
-    )
+    tokens = sum(episode.sampled_length for group in batch.sampled for episode in group.episodes)
+    own: Metrics = {
+        "frac_reward_zero_std": fmean(not group.has_signal for group in batch.sampled),
+        "time/step": seconds,
+        "time/update": seconds - (batch.metrics.get("time/waiting") or 0),
+        "tokens_per_second": tokens / seconds,
+    }
+    return batch_metrics(batch) | learning | own
 
 
 def reward_means(metrics: Metrics) -> Metrics:

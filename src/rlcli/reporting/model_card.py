@@ -5,9 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from rlcli.config.schema import Config
-from rlcli.reporting.history import History, Row, mean_of
-from rlcli.system.secrets import hide_in_data
+from rlcli.config.specs import ReportSpec
+from rlcli.reporting.logs import History, Row, mean_of
 
 CARD = "README.md"
 MARK = "<!-- Written by rlcli, which replaces this file only while this line is in it. -->"
@@ -15,25 +14,29 @@ SETTINGS = {"rl", "adapter", "prompts_per_step", "max_steps", "learning_rate", "
 TRL_SETTINGS = {"reward_weights", "num_generations", "max_completion_length", "temperature", "loss_type", "beta"}
 
 
-def write_model_card(folder: Path, config: Config, history: History) -> bool:
+def write_model_card(folder: Path, spec: ReportSpec, history: History) -> bool:
     """A README.md of the user's own is left alone."""
     card = folder / CARD
     if card.exists() and MARK.encode() not in card.read_bytes():
         return False
-    algorithm, is_local = "GDPO" if config.is_gdpo else "GRPO", config.find(config.base_model)
-    base = Path(config.base_model).name if is_local else config.base_model
-    about = {"library_name": "peft" if config.adapter else "transformers", "pipeline_tag": "text-generation"}
-    about |= {} if is_local else {"base_model": base}
+    algorithm, base = spec.algorithm, spec.base_model
+    about = {"library_name": "peft" if spec.adapter else "transformers", "pipeline_tag": "text-generation"}
+    if spec.is_model_local:
+        base = Path(base).name
+    else:
+        about["base_model"] = base
     tags = {"tags": ["rlcli", algorithm.lower()]}
-    lora = {"lora_r", "lora_alpha"} if config.adapter else set()
-    settings = config.model_dump(include=SETTINGS | lora) | {"trl": config.trl.model_dump(include=TRL_SETTINGS)}
-    settings |= config.model_dump(include={"objective"}, exclude_defaults=True)
+    shown = SETTINGS | {"lora_r", "lora_alpha"} if spec.adapter else SETTINGS
+    settings = {key: value for key, value in spec.settings.items() if key in shown}
+    settings["trl"] = {key: value for key, value in spec.settings["trl"].items() if key in TRL_SETTINGS}
+    if objective := spec.changed_settings.get("objective"):
+        settings["objective"] = objective
     card.write_text(
         f"---\n{yaml.safe_dump(about | tags)}---\n{MARK}\n\n"
         f"# {_escaped(base)}, trained with {algorithm}\n\n"
-        f"{'A LoRA adapter for' if config.adapter else 'A fine-tune of'} {_escaped(base)}, made with rlcli.\n\n"
+        f"{'A LoRA adapter for' if spec.adapter else 'A fine-tune of'} {_escaped(base)}, made with rlcli.\n\n"
         f"## Results\n\n{_results(history)}\n\n"
-        f"## Settings\n\n```yaml\n{yaml.safe_dump(hide_in_data(settings), sort_keys=False)}```\n",
+        f"## Settings\n\n```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```\n",
         encoding="utf-8",
     )
     return True

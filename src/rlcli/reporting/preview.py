@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rlcli.reporting.terminal import say
+from rlcli.system.text import shortened
 
 LONGEST_PROMPT, LONGEST_VALUE = 3000, 300
 BAR_WIDTH = 32
@@ -31,10 +32,10 @@ def _data_sections(facts: dict[str, Any]) -> dict[str, list[str]]:
     return {
         f"The model's first prompt ({example['tokens']} tokens)": [
             f"From {example['origin']}:",
-            textwrap.indent(_shortened(example["rendered_prompt"], LONGEST_PROMPT), "| ", lambda _: True),
+            textwrap.indent(shortened(example["rendered_prompt"], LONGEST_PROMPT), "| ", lambda _: True),
         ],
         "What a reward gets, with a list entry per completion": [
-            f"{name} = [{_shortened(repr(values[0]), LONGEST_VALUE)}, ...]" for name, values in arguments.items()
+            f"{name} = [{shortened(repr(values[0]), LONGEST_VALUE)}, ...]" for name, values in arguments.items()
         ],
         "Rewards": list(map(_reward, facts["rewards"])),
         "Prompt lengths": list(_lengths(facts)),
@@ -50,8 +51,8 @@ def _reward(reward: dict[str, Any]) -> str:
 
 
 def _lengths(facts: dict[str, Any]) -> Iterator[str]:
-    for name, one in facts["prompts"].items():
-        yield f"{name}: {one['rows']:,} prompts of {one['shortest']} to {one['longest']} tokens, median {one['median']}"
+    for name, lengths in facts["prompts"].items():
+        yield "{name}: {rows:,} prompts of {shortest} to {longest} tokens, median {median}".format(name=name, **lengths)
     if limit := facts["prompt_limit"]:
         yield f"limit: {limit['tokens']} tokens ({limit['reason']})"
 
@@ -113,7 +114,3 @@ def _process_count(count: dict[str, Any]) -> str:
 
 def _gigabytes(size: int) -> str:
     return f"{size / 1e9:.1f}"
-
-
-def _shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

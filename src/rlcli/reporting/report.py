@@ -6,16 +6,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlcli.config.loading import load_config
-from rlcli.config.schema import Config
+from rlcli.config.specs import ReportSpec
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.excerpts import as_script_data, read_excerpts
-from rlcli.reporting.history import History, Row, mean_of
-from rlcli.storage.run_folder import METRICS, RESOLVED_CONFIG, ROLLOUTS, RunFolder
+from rlcli.reporting.logs import ROLLOUTS, History, Row, mean_of
 from rlcli.system.errors import UserError
-from rlcli.system.secrets import hide_in_data
 
 PAGE = Path(__file__).with_name("page")
 ROLLOUT_BYTES = 10_000_000  # Of all runs together.
@@ -26,20 +23,23 @@ CURVES = (
 )
 
 
-def write_report(folders: Sequence[Path], output: Path) -> None:
+class ReportedRun(NamedTuple):
+    folder: Path
+    spec: ReportSpec | None  # Without its config, a run's logs alone still make a report.
+    is_running: bool
+
+
+def write_report(runs: Sequence[ReportedRun], output: Path) -> None:
     from plotly.offline import get_plotlyjs
 
-    for folder in folders:
-        if not any((folder / name).is_file() for name in (METRICS, RESOLVED_CONFIG)):
-            raise UserError(f"{folder} holds no run: there is no {METRICS} in it. Give a run's `output_dir`.")
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output: {output} exists, and is no HTML file. Name one that ends in .html.")
-    names = _names(folders)
-    runs = [_run(folder, name, ROLLOUT_BYTES // len(folders)) for folder, name in zip(folders, names, strict=True)]
+    names = _names([run.folder for run in runs])
+    pages = [_page_data(run, name, ROLLOUT_BYTES // len(runs)) for run, name in zip(runs, names, strict=True)]
     style, script = (PAGE.joinpath(f"report.{kind}").read_bytes() for kind in ("css", "js"))
     head, rest = (PAGE / "report.html").read_bytes().split(b"<!-- style -->")
     body, tail = rest.split(b"<!-- scripts -->")
-    data = b'<script id="data" type="application/json">' + as_script_data(runs) + b"</script>"
+    data = b'<script id="data" type="application/json">' + as_script_data(pages) + b"</script>"
     scripts = (b"<script>" + code + b"</script>" for code in (get_plotlyjs().encode(), script))
     draft = output.with_name(f".{output.name}.partial")
     try:
@@ -60,26 +60,25 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [str(path.relative_to(os.path.commonpath(paths))) for path in paths]
 
 
-def _run(folder: Path, name: str, budget: int) -> dict[str, Any]:
-    config: Config | None = None
-    with suppress(UserError):  # The logs alone still make a report.
-        config = load_config(folder / RESOLVED_CONFIG)
-    history = History.read(folder)
-    step, planned = history.steps[-1]["step"] if history.steps else 0, config and config.max_steps
+def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
+    folder, spec, history = run.folder, run.spec, History.read(run.folder)
+    step = max((row["step"] for row in history.steps), default=0)
+    planned = spec.settings["max_steps"] if spec else None
+    state = "running" if run.is_running else "stopped"
     keys = [*CURVES, *(f"rewards/{reward}/mean" for reward in history.reward_names)]
     per_point = math.ceil(len(history.steps) / MAX_POINTS) or 1
     return {
         "name": name,
-        "state": "finished" if step == planned else "running" if RunFolder(folder).is_in_use() else "stopped",
+        "state": "finished" if step == planned else state,
         "step": step,
         "planned": planned,
-        "about": _about(config) if config else "",
-        "settings": _settings(config) if config else [],
+        "about": _about(spec) if spec else "",
+        "settings": _settings(spec.changed_settings) if spec else [],
         "rewards": history.reward_names,
-        "weights": config.trl.weights if config else [],
+        "weights": spec.weights if spec else [],
         "influence": list(history.influence().items()),
         "ranked_differently": mean_of(history.steps, "frac_ranked_differently"),
-        "findings": [asdict(finding) for finding in Diagnosis(config, history).findings.values()],
+        "findings": [asdict(finding) for finding in Diagnosis(spec, history).findings.values()],
         "steps_per_point": per_point,
         "training": _curves(history.steps, keys, per_point),
         "evaluation": _curves(history.evaluations, keys, 1),
@@ -87,15 +86,12 @@ def _run(folder: Path, name: str, budget: int) -> dict[str, Any]:
     }
 
 
-def _about(config: Config) -> str:
-    tuning = {None: "all weights", "lora": "LoRA", "qlora": "QLoRA"}[config.adapter]
-    step = f"{config.prompts_per_step} prompts x {config.trl.num_generations} completions"
-    return " · ".join([config.base_model, "GDPO" if config.is_gdpo else "GRPO", tuning, step])
+def _about(spec: ReportSpec) -> str:
+    step = f"{spec.settings['prompts_per_step']} prompts x {spec.settings['trl']['num_generations']} completions"
+    return " · ".join([spec.base_model, spec.algorithm, spec.tuning, step])
 
 
-def _settings(config: Config) -> list[list[str]]:
-    """Those that are not at their defaults."""
-    settings = hide_in_data(config.model_dump(mode="json", exclude_defaults=True, exclude={"search_paths"}))
+def _settings(settings: dict[str, Any]) -> list[list[str]]:
     flat = {f"{key}.{k}": v for key, value in settings.items() if isinstance(value, dict) for k, v in value.items()}
     return [[key, str(value)] for key, value in (settings | flat).items() if not isinstance(value, dict)]
 

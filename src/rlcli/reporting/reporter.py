@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from rlcli.config.schedule import Schedule
-from rlcli.config.schema import Config
+from rlcli.config.specs import ReportSpec, Schedule
 from rlcli.reporting.diagnosis import Diagnosis, Finding
 from rlcli.reporting.display import Display
-from rlcli.reporting.history import History
+from rlcli.reporting.logs import EVALUATIONS, METRICS, REPORT, ROLLOUTS, History, append_rows, rollout_rows
 from rlcli.reporting.metrics import batch_metrics, step_metrics
 from rlcli.reporting.model_card import CARD, write_model_card
-from rlcli.reporting.report import write_report
+from rlcli.reporting.report import ReportedRun, write_report
 from rlcli.reporting.trackers import Trackers
-from rlcli.storage.run_folder import EVALUATIONS, METRICS, REPORT, ROLLOUTS, RunFolder, rollout_records
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Batch, Metrics
 
@@ -21,19 +20,19 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, display: Display, config: Config, plan: Schedule) -> None:
+    def __init__(self, folder: Path, display: Display, spec: ReportSpec, schedule: Schedule) -> None:
         self._folder = folder
         self._display = display
-        self._config = config
-        self._plan = plan
+        self._spec = spec
+        self._schedule = schedule
         self._evaluations: dict[str, Batch] = {}
 
     @contextmanager
     def started(self) -> Iterator[None]:
         """Takes up what the folder's logs already hold."""
-        earlier = History.read(self._folder.path)
-        self._diagnosis = Diagnosis(self._config, earlier)
-        self._trackers = Trackers(self._folder.path, self._config, earlier)
+        earlier = History.read(self._folder)
+        self._diagnosis = Diagnosis(self._spec, earlier)
+        self._trackers = Trackers(self._folder, self._spec, earlier)
         has_failed = True
         try:
             with self._display.live():
@@ -44,15 +43,15 @@ class Reporter:
 
     def step(self, step: int, batch: Batch, learning: Metrics, seconds: float) -> None:
         metrics = step_metrics(batch, learning, seconds)
-        row, interval = {"step": step, **metrics}, self._config.log_rollouts_steps
+        row, interval = {"step": step, **metrics}, self._spec.log_rollouts_steps
         if interval and step % interval == 0:
-            self._folder.append(ROLLOUTS, rollout_records(step, batch))
-        self._folder.append(METRICS, [row])
+            append_rows(self._folder / ROLLOUTS, rollout_rows(step, batch))
+        append_rows(self._folder / METRICS, [row])
         self._trackers.log("train", row)
 
-        self._display.step(step, metrics, printed=self._plan.prints(step))
-        if self._config.trl.log_completions and self._plan.prints(step):
-            self._display.completions(batch, self._config.trl.num_completions_to_print)
+        self._display.step(step, metrics, printed=self._schedule.prints(step))
+        if self._spec.log_completions and self._schedule.prints(step):
+            self._display.completions(batch, self._spec.num_completions_to_print)
         _warn_of(self._diagnosis.add_step(row))
 
     def has_evaluated(self, step: int) -> bool:
@@ -62,7 +61,7 @@ class Reporter:
     def evaluation(self, step: int, batch: Batch) -> None:
         metrics = batch_metrics(batch)
         row = {"step": step, **metrics}
-        self._folder.append(EVALUATIONS, [row])
+        append_rows(self._folder / EVALUATIONS, [row])
         self._trackers.log("eval", row)
         self._display.evaluation(step, metrics)
         self._evaluations["after" if step else "before"] = batch
@@ -70,14 +69,14 @@ class Reporter:
 
     def finish(self) -> list[str]:
         """Returns the names of the files that belong with the model."""
-        path, history = self._folder.path, self._diagnosis.history
+        path, history = self._folder, self._diagnosis.history
         if self._evaluations:
             self._display.summary(self._evaluations)
         self._display.influence(history)
-        self._display.say(f"Saved the {'adapter' if self._config.adapter else 'model'} to {path}")
+        self._display.say(f"Saved the {'adapter' if self._spec.adapter else 'model'} to {path}")
         try:
-            has_card = write_model_card(path, self._config, history)
-            write_report([path], path / REPORT)
+            has_card = write_model_card(path, self._spec, history)
+            write_report([ReportedRun(path, self._spec, is_running=False)], path / REPORT)
         except (OSError, UserError) as error:  # The model is safe, and `rlcli report` can try again.
             log.warning(f"The model card or the report is missing: {first_line(error)}.")
             return []

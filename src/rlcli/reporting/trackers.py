@@ -1,17 +1,15 @@
 """Copies of the metrics for TensorBoard and Weights & Biases. A tracker that fails is dropped, and training goes on."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Protocol
 from uuid import uuid4
 
-from rlcli.config.schema import Config
-from rlcli.reporting.history import History, Row, is_number
-from rlcli.storage.run_folder import TENSORBOARD_EVENTS, WANDB_RUN_ID
+from rlcli.config.specs import ReportSpec
+from rlcli.reporting.logs import TENSORBOARD_EVENTS, WANDB_RUN_ID, History, Row, is_number
 from rlcli.system.errors import first_line
-from rlcli.system.secrets import hide_in_data
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +25,7 @@ class Tracker(Protocol):
 class TensorBoard:
     """Its files are written anew from the logs on resuming, so that each step appears once."""
 
-    def __init__(self, folder: Path, config: Config, history: History) -> None:
+    def __init__(self, folder: Path, history: History) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
         for events in folder.glob(TENSORBOARD_EVENTS):
@@ -51,22 +49,20 @@ class WeightsAndBiases:
 
     STEP = "train/global_step"
 
-    def __init__(self, folder: Path, config: Config, history: History) -> None:
+    def __init__(self, folder: Path, spec: ReportSpec) -> None:
         import wandb
 
+        assert spec.wandb
         stored = folder / WANDB_RUN_ID
-        run_id = config.wandb_run_id or (stored.read_text().strip() if stored.exists() else uuid4().hex[:12])
+        run_id = spec.wandb["run_id"] or (stored.read_text().strip() if stored.exists() else uuid4().hex[:12])
         stored.parent.mkdir(exist_ok=True)
         stored.write_text(run_id)
         self._run: Any = wandb.init(
-            project=config.wandb_project,
-            entity=config.wandb_entity,
-            name=config.wandb_name,
-            mode=config.wandb_mode,
+            **{key: spec.wandb[key] for key in ("project", "entity", "name", "mode")},
             id=run_id,
             resume="allow",
             dir=folder,
-            config=hide_in_data(config.model_dump(mode="json", exclude={"search_paths"})),
+            config=spec.settings,
             # The command line and the console may hold secrets or the user's data.
             settings=wandb.Settings(console="off", x_disable_meta=True, quiet=True, init_timeout=60, login_timeout=60),
         )
@@ -80,14 +76,14 @@ class WeightsAndBiases:
 
 
 class Trackers:
-    def __init__(self, folder: Path, config: Config, history: History) -> None:
+    def __init__(self, folder: Path, spec: ReportSpec, history: History) -> None:
         self._trackers: dict[str, Tracker] = {}
-        wanted: dict[str, Callable[[Path, Config, History], Tracker]] = {}
-        wanted |= {"tensorboard": TensorBoard} if config.use_tensorboard else {}
-        wanted |= {"wandb": WeightsAndBiases} if config.logs_to_wandb else {}
-        for name, make in wanted.items():
-            with self._guarding(name):
-                self._trackers[name] = make(folder, config, history)
+        if spec.use_tensorboard:
+            with self._guarding("tensorboard"):
+                self._trackers["tensorboard"] = TensorBoard(folder, history)
+        if spec.wandb:
+            with self._guarding("wandb"):
+                self._trackers["wandb"] = WeightsAndBiases(folder, spec)
 
     def log(self, section: Section, row: Row) -> None:
         for name, tracker in list(self._trackers.items()):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from rlcli.data.records import cell_text
+from rlcli.data.cells import cell_text
 from rlcli.system.errors import UserError, did_you_mean
 from rlcli.types import Message
 

@@ -6,15 +6,14 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from rlcli.config.schema import Config
+from rlcli.config.specs import FunctionSpec
 from rlcli.system.errors import UserError, first_line
 
 
 class RewardModel:
-    def __init__(self, config: Config, index: int, with_weights: bool) -> None:
-        entry = config.trl.reward_funcs[index]
-        self._place = f"`trl.reward_funcs[{index}]`: the reward model `{entry.path}`"
-        source, options = config.locate(entry.path), {"trust_remote_code": config.trust_remote_code}
+    def __init__(self, entry: FunctionSpec, trust_remote_code: bool, with_weights: bool) -> None:
+        self._place = f"`{entry.key}`: the reward model `{entry.path}`"
+        source, options = entry.search.locate(entry.path), {"trust_remote_code": trust_remote_code}
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
             model_config = AutoConfig.from_pretrained(source, **options)

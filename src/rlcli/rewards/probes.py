@@ -1,46 +1,33 @@
 """Made-up completions to try rewards on: right and wrong, in the usual formats, and as a sampler would give them."""
 
 import json
-import math
 import re
-from collections.abc import Sequence
-from itertools import cycle, islice
 
-from transformers import PreTrainedTokenizerBase
-
-from rlcli.config.sections import TrlConfig
-from rlcli.data.records import cell_text
-from rlcli.data.renderer import CompletionDecoder
-from rlcli.types import Group, Prompt, Rollout
+from rlcli.data.cells import cell_text
+from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.types import Completion, Episode, Group, Task, Turn
 
 ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)
 LONGEST_VALUE = 4000
 
 
-def probe_rollouts(
-    prompt: Prompt, tokenizer: PreTrainedTokenizerBase, decoder: CompletionDecoder, settings: TrlConfig
-) -> list[Rollout]:
-    """Each goes through the tokenizer and back, so it loses and keeps what a sampled one would."""
+def probe_group(task: Task, renderer: Renderer, decoder: CompletionDecoder, max_length: int) -> Group:
+    """Each text goes through the tokenizer and back, so it loses and keeps what a sampled one would."""
+    prompt, tokenizer = renderer.render(task), renderer.tokenizer
     rendered = str(tokenizer.decode(prompt.ids))
     opened = re.search(r"<\w+>(?=\s*$)", rendered)  # A template may write `<think>` for the model.
-    rollouts = []
-    for text in dict.fromkeys(_texts(prompt, rendered)):
+    group = Group(task)
+    for text in dict.fromkeys(_texts(task, rendered)):
         ids = tokenizer.encode(text.removeprefix(opened[0] if opened else ""), add_special_tokens=False, verbose=False)
-        ids = [*ids, *sorted(decoder.end_ids)[:1]][: settings.max_completion_length]
-        end = next((end for end in range(1, len(ids) + 1) if decoder.has_ended(ids[:end])), None)
-        if ids:
-            rollouts.append(Rollout(ids[:end], None, "stop" if end else "length", text=decoder.text(ids[:end])))
-    return rollouts
+        ids = [*ids, *sorted(decoder.end_ids)[:1]][:max_length]
+        if ids := decoder.up_to_end(ids):
+            completion = Completion(ids, None, decoder.stop_reason(ids))
+            group.episodes.append(Episode([Turn(prompt, completion)], completion.stop_reason, decoder.text(ids)))
+    return group
 
 
-def in_groups(prompt: Prompt, rollouts: Sequence[Rollout], size: int) -> dict[int, Group]:
-    """Whole groups, filled up with repeats."""
-    endless = cycle(rollouts)
-    return {number: Group(prompt, list(islice(endless, size))) for number in range(math.ceil(len(rollouts) / size))}
-
-
-def _texts(prompt: Prompt, rendered: str) -> list[str]:
-    plain = {name: value for name, value in prompt.columns.items() if isinstance(value, str | int | float)}
+def _texts(task: Task, rendered: str) -> list[str]:
+    plain = {name: value for name, value in task.columns.items() if isinstance(value, str | int | float)}
     likeliest_first = sorted(plain, key=lambda name: not ANSWER_COLUMN.search(str(name)))
     values = [cell_text(plain[name])[-LONGEST_VALUE:].encode(errors="replace").decode() for name in likeliest_first[:3]]
     answer = values[0].rpartition("####")[2].strip() if values else "42"

@@ -1,104 +1,187 @@
-"""Score a step's groups. A failure is traced to its row, and never becomes a score."""
+"""Score groups with the user's rewards. A failure is traced to its row, and never becomes a score."""
 
+import asyncio
+import itertools
 import logging
 import math
-import threading
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from multiprocessing.pool import ThreadPool
-from statistics import fmean
+import time
+from collections import Counter
+from collections.abc import Awaitable, Iterator, Sequence
+from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
-from rlcli.config.schedule import Schedule
-from rlcli.config.schema import Config
-from rlcli.rewards.arguments import make_call, trainer_state
-from rlcli.rewards.calls import Answer, Reward
-from rlcli.rewards.runners import Runner, make_runner
-from rlcli.system.errors import RunError
-from rlcli.types import Group, Metrics
-from rlcli.workers.calling import CallFailed, CallTimedOut
+from transformers import TrainerState
+
+from rlcli.config.code_paths import is_model_path
+from rlcli.config.specs import RewardsSpec
+from rlcli.rewards.function import Answer, Call, Reward, RewardFunction
+from rlcli.system.errors import RunError, UserError
+from rlcli.system.event_loop import EventLoop
+from rlcli.types import Episode, Group, Message, Task
+from rlcli.workers.host import CallFailed
+from rlcli.workers.worker import IMPORT_SECONDS, CallTimedOut, Session, TrainersProcess, Worker, WorkerProcess
 
 log = logging.getLogger(__name__)
 
-REPEAT_AT = {1, 10, 100, 1_000, 10_000}
+STANDARD_ARGUMENTS = (
+    *("prompts", "completions", "completion_ids", "group_id"),
+    *("trainer_state", "log_metric", "log_extra"),
+)
+WARN_AT_FAILURES = {1, 10, 100, 1_000, 10_000}
 
-Share = dict[int, Group]  # The groups of one call, by their number in the step.
+
+def make_call(reward: Reward, groups: Sequence[Group], total_steps: int) -> Call:
+    """The arguments that a reward asks for, by TRL's convention: lists with an entry for each episode."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    tasks = [group.task for group in groups for _ in group.episodes]
+    state = TrainerState(global_step=groups[0].steps_done, max_steps=total_steps)
+    arguments: dict[str, Any] = {
+        "group_id": [group.number for group in groups for _ in group.episodes],  # A column of this name wins.
+        **{name: [task.columns[name] for task in tasks] for name in tasks[0].columns},
+        "prompts": [task.prompt for task in tasks],
+        "completions": list(map(partial(_completion, reward), tasks, episodes)),
+        "completion_ids": [[token for sequence in episode.sequences for token in sequence.ids] for episode in episodes],
+        "trainer_state": SimpleNamespace(**vars(state)),  # To unpickle the class itself, a worker would need torch.
+    }
+    asked = {name: value for name, value in arguments.items() if reward.asks_for(name)}
+    return Call(reward, asked, [task.origin for task in tasks], seed=groups[0].seed + reward.index)
+
+
+def _completion(reward: Reward, task: Task, episode: Episode) -> str | list[Message]:
+    if reward.takes_text or isinstance(task.prompt, str):
+        return episode.text
+    return episode.messages or [{"role": "assistant", "content": episode.text}]
+
+
+class RewardWorker(Worker):
+    """A worker with a session for each reward. In a trial it loads no model's weights, and hides what is printed."""
+
+    def __init__(self, spec: RewardsSpec, loop: EventLoop, is_trial: bool) -> None:
+        super().__init__(partial(WorkerProcess, is_trial) if spec.workers else partial(TrainersProcess, loop, is_trial))
+        self.turn = asyncio.Lock()
+        self._spec = spec
+        indices = range(len(spec.functions))
+        self._sessions = [Session(self, partial(RewardFunction, spec, index, not is_trial)) for index in indices]
+
+    async def load(self, index: int) -> Reward:
+        entry, session = self._spec.functions[index], self._sessions[index]
+        place = f"`{entry.key}`: cannot load `{entry.path}`"
+        if self._spec.workers and entry.path.startswith("__main__"):
+            raise UserError(f"{place} in a worker process. Move it to a file, or set `rewards.workers: 0`.")
+        may_download = is_model_path(entry.path, entry.search)
+        try:
+            await session.open(timeout=None if may_download else IMPORT_SECONDS)
+            reward: Reward = await session.call("describe")
+        except CallFailed as failure:
+            raise UserError(f"{place}. {failure}") from None
+        return reward
+
+    async def answer(self, call: Call, timeout: float) -> Answer | CallFailed:
+        index = call.reward.index
+        if not self._sessions[index].is_open:
+            await self.load(index)
+        try:
+            answer: Answer = await self._sessions[index].call("score", call, timeout)
+        except UserError as error:
+            raise UserError(f"`{self._spec.functions[index].key}`: {error}") from None
+        except CallFailed as failure:
+            return failure
+        return answer
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward], runners: Sequence[Runner], config: Config, plan: Schedule) -> None:
-        self.names = [reward.name for reward in rewards]
-        self._rewards = rewards
-        self._runners = runners
-        self._skips = config.rewards.on_error == "skip"
-        self._total_steps = plan.steps
-        # In evaluation too, so that no call takes longer than `rewards.timeout` was chosen for.
-        self._groups_per_call = math.ceil(plan.prompts_per_step / len(runners))
+    """Each worker gets one call a step for each reward, with its share of the step's groups."""
+
+    def __init__(
+        self, spec: RewardsSpec, rewards: Sequence[Reward], loop: EventLoop, groups_per_step: int, total_steps: int
+    ) -> None:
+        count = min(max(1, spec.workers), groups_per_step)
+        self._workers = [RewardWorker(spec, loop, is_trial=False) for _ in range(count)]
+        # An evaluation keeps to this too, so that no call takes longer than `rewards.timeout` was chosen for.
+        self._groups_per_call = math.ceil(groups_per_step / count)
+        self.rewards = rewards
+        self._spec = spec
+        self._total_steps = total_steps
         self._failures: Counter[str] = Counter()
-        self._lock = threading.Lock()
-        self.works_on_any_thread = config.rewards.workers > 0
 
-    def score(self, groups: Sequence[Group], steps_done: int) -> Metrics:
-        """Fill in every rollout's rewards. Returns the metrics that the functions logged."""
-        state, size = trainer_state(steps_done, self._total_steps), self._groups_per_call
-        shares = [dict(enumerate(groups[start : start + size], start)) for start in range(0, len(groups), size)]
+    async def load(self) -> None:
+        """The workers are new, so a reward that keeps state has seen no probe."""
+        for reward in self.rewards:
+            await asyncio.gather(*(worker.load(reward.index) for worker in self._workers))
 
-        def work(number: int) -> list[Answer]:
-            runner, ours = self._runners[number], shares[number :: len(self._runners)]
-            return [answer for share in ours for r in self._rewards for answer in self._score(runner, r, share, state)]
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.close() for worker in self._workers))
 
-        with self._lock:
-            if len(self._runners) == 1:  # Without workers, rewards must stay on this thread.
-                answers = work(0)
-            else:
-                with ThreadPool(len(self._runners)) as threads:
-                    answers = [answer for some in threads.imap(work, range(len(self._runners))) for answer in some]
-        logged: dict[str, list[float]] = defaultdict(list)
-        for answer in answers:
-            for name, values in answer.metrics.items():
-                logged[name] += values
-        return {name: fmean(values) for name, values in logged.items()}
+    def calls(self, groups: Sequence[Group]) -> Iterator[slice]:
+        """Which of these groups go to the rewards together."""
+        starts = [
+            index for index, group in enumerate(groups) if index == 0 or group.number % self._groups_per_call == 0
+        ]
+        return itertools.starmap(slice, itertools.pairwise([*starts, len(groups)]))
 
-    def _score(self, runner: Runner, reward: Reward, share: Share, state: SimpleNamespace) -> list[Answer]:
-        rollouts = [rollout for group in share.values() for rollout in group.rollouts]
-        try:
-            answer: Answer | CallFailed = runner.call(make_call(reward, share, state))
-        except CallFailed as failure:
-            answer = failure  # Handled out here, or it would turn up in the traceback of the next one.
-        if isinstance(answer, CallFailed):
-            if len(share) > 1:
-                return self._score_one_by_one(runner, reward, share, state, answer)
-            self._give_up(reward, next(iter(share.values())), answer)
-            answer = Answer([None] * len(rollouts))
-        for number, rollout in enumerate(rollouts):
-            rollout.rewards[reward.name] = answer.scores[number]
-            rollout.extra |= {column: values[number] for column, values in answer.extra.items()}
-        return [answer]
+    async def score(self, groups: Sequence[Group], played: Awaitable[object]) -> None:
+        """Fill in the rewards of one call's groups, once they have been played.
 
-    def _score_one_by_one(
-        self, runner: Runner, reward: Reward, share: Share, state: SimpleNamespace, failure: CallFailed
-    ) -> list[Answer]:
-        """This finds the row at fault, and saves the others' scores."""
-        answers = [answer for n, group in share.items() for answer in self._score(runner, reward, {n: group}, state)]
-        if all(any(score is not None for score in answer.scores) for answer in answers):
-            self._warn(f"The reward `{reward.name}` failed, but then worked group by group", _explained(failure))
-        return answers
+        A worker takes its calls in the order in which they were announced here, so that a reward which keeps state
+        sees the same order in every run.
+        """
+        worker = self._workers[groups[0].number // self._groups_per_call % len(self._workers)]
+        async with worker.turn:
+            await played
+            started = time.perf_counter()
+            if unscored := [group for group in groups if not group.is_scored]:
+                for reward in self.rewards:
+                    await self._apply(worker, reward, unscored)
+        for group in groups:
+            for episode in group.episodes:
+                episode.total_reward = self._weighted_total(episode)
+            group.seconds["time/rewards"] = time.perf_counter() - started
+            group.is_scored = True
+
+    def _weighted_total(self, episode: Episode) -> float | None:
+        pairs = zip(self._spec.weights, episode.rewards.values(), strict=True)
+        terms = [weight * score for weight, score in pairs if score is not None]
+        return sum(terms) if terms else None
+
+    async def _apply(self, worker: RewardWorker, reward: Reward, groups: Sequence[Group]) -> bool:
+        """Returns whether the reward worked."""
+        answer = await worker.answer(make_call(reward, groups, self._total_steps), self._spec.timeout)
+        if isinstance(answer, Answer):
+            _record(answer, reward, groups)
+            return True
+        if len(groups) == 1:
+            self._give_up(reward, groups[0], answer)
+            return False
+        # Calling it group by group finds the row at fault, and saves the scores of the others.
+        outcomes = [await self._apply(worker, reward, [group]) for group in groups]
+        if all(outcomes):
+            self._warn(f"The reward `{reward.name}` failed, but then worked group by group", _explained(answer))
+        return all(outcomes)
 
     def _give_up(self, reward: Reward, group: Group, failure: CallFailed) -> None:
-        if not self._skips:
+        origin = group.task.origin
+        if self._spec.on_error == "fail":
             raise RunError(
-                f"The reward `{reward.name}` failed on {group.prompt.origin}.\n{_explained(failure)}\n"
+                f"The reward `{reward.name}` failed on {origin}.\n{_explained(failure)}\n"
                 "Fix it, or set `rewards.on_error: skip` to go on without such scores."
             )
-        self._warn(
-            f"The reward `{reward.name}` failed and was skipped", f"On {group.prompt.origin}: {_explained(failure)}"
-        )
+        self._warn(f"The reward `{reward.name}` failed and was skipped", f"On {origin}: {_explained(failure)}")
+        _record(Answer([None] * len(group.episodes)), reward, [group])
 
     def _warn(self, event: str, details: str) -> None:
         self._failures[event] += 1
-        if (count := self._failures[event]) in REPEAT_AT:
+        if (count := self._failures[event]) in WARN_AT_FAILURES:
             log.warning(f"{event}{f' (the {count}th time)' if count > 1 else ''}.\n{details}")
+
+
+def _record(answer: Answer, reward: Reward, groups: Sequence[Group]) -> None:
+    for number, episode in enumerate(episode for group in groups for episode in group.episodes):
+        episode.rewards[reward.name] = answer.scores[number]
+        episode.extra |= {column: values[number] for column, values in answer.extra.items()}
+    for group in groups:
+        for name, values in answer.observations.items():
+            group.observations.setdefault(name, []).extend(values)
 
 
 def _explained(failure: CallFailed) -> str:
@@ -112,15 +195,3 @@ def _explained(failure: CallFailed) -> str:
 def mistakes_list_for_text(failure: CallFailed) -> bool:
     last_line = str(failure).rpartition("\n")[2]
     return last_line.startswith(("AttributeError", "TypeError")) and "list" in last_line
-
-
-@contextmanager
-def open_scorer(config: Config, rewards: Sequence[Reward], plan: Schedule) -> Iterator[Scorer]:
-    """The workers are new, so that a reward that keeps state has seen no probe."""
-    with ExitStack() as stack:
-        count = min(max(1, config.rewards.workers), plan.prompts_per_step)
-        runners = [stack.enter_context(closing(make_runner(config, is_trial=False))) for _ in range(count)]
-        for runner in runners:
-            for reward in rewards:
-                runner.load(reward.index)
-        yield Scorer(rewards, runners, config, plan)

@@ -1,1 +1,1 @@
-"""From prompts to scored batches."""
+"""From tasks to samples: the stream, the ways to play an episode, and credit."""

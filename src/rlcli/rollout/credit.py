@@ -1,88 +1,135 @@
-"""From rewards to each token's advantage and weight, judged over the whole step."""
+"""Credit: from the rewards of groups to advantages, and from episodes to the samples that the learner trains on.
+
+The formulas are in `algorithm/`. Everything is judged over the whole step, before that is cut into rows.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rlcli.algorithm.advantages import gdpo_advantages, grpo_advantages
 from rlcli.algorithm.controls import cut_by_tokens, discounted, normalised_over_tokens
 from rlcli.algorithm.influence import ranked_differently, reward_shares
 from rlcli.algorithm.loss import token_weights
-from rlcli.config.schema import Config
-from rlcli.config.sections import ObjectiveConfig
-from rlcli.types import Batch, Group, Metrics, Rollout
+from rlcli.config.specs import CreditSpec
+from rlcli.types import Batch, Episode, Group, Metrics, Minibatch, Sample
 
 
-def reward_table(groups: Sequence[Group]) -> Tensor:
-    """Rewards by prompt, completion and function, with NaN for the missing ones."""
-    table = [
-        [[math.nan if value is None else value for value in rollout.rewards.values()] for rollout in group.rollouts]
-        for group in groups
-    ]
-    return torch.tensor(table, dtype=torch.float64)
-
-
-def has_signal(group: Group, config: Config) -> bool:
-    return bool(_advantages([group], config).any())
-
-
-def assign_credit(batch: Batch, config: Config) -> None:
-    if not batch.groups:
+def assign_advantages(groups: Sequence[Group], spec: CreditSpec) -> None:
+    """Set each episode's advantage."""
+    if not groups:
         return
-    trl, objective, rollouts = config.trl, config.objective, batch.rollouts
-    bound = objective.max_reward_clip or math.inf
-    advantages_PG = _advantages(batch.groups, config).clamp(-bound, bound)
-    for group, advantages in zip(batch.groups, advantages_PG.tolist(), strict=True):
-        group.has_signal = any(advantages)
-        for rollout, advantage in zip(group.rollouts, advantages, strict=True):
-            rollout.advantage = advantage
-
-    def trained_length(rollout: Rollout) -> int:
-        return 0 if trl.mask_truncated_completions and rollout.finish_reason == "length" else rollout.sampled_length
-
-    numbers = cut_by_tokens(list(map(trained_length, rollouts)), min(objective.n_minibatches, len(rollouts)))
-    for number in set(numbers):
-        members = [rollout for rollout, its_number in zip(rollouts, numbers, strict=True) if its_number == number]
-        weights = token_weights(list(map(trained_length, members)), trl.loss_type, trl.max_completion_length)
-        for rollout, weight in zip(members, weights, strict=True):
-            rollout.minibatch, rollout.token_weight = number, weight
-    if objective.discount < 1 or objective.adv_norm:
-        _spread_over_tokens([rollout for rollout in rollouts if rollout.token_weight], objective)
+    bound = spec.max_reward_clip or math.inf
+    advantages_PG = _advantages(groups, spec).clamp(-bound, bound)
+    for group, advantages in zip(groups, advantages_PG.tolist(), strict=True):
+        for episode, advantage in zip(group.episodes, advantages, strict=True):
+            episode.advantage = advantage
 
 
-def influence_metrics(batch: Batch, config: Config) -> Metrics:
-    if len(config.trl.weights) < 2:
-        return {}
-    weights_K, names = torch.tensor(config.trl.weights, dtype=torch.float64), batch.sampled[0].rollouts[0].rewards
-    shares = reward_shares(
-        reward_table(batch.groups or batch.dropped), weights_K, config.is_gdpo, config.trl.scale_rewards
-    )
-    metrics: Metrics = {
-        f"rewards/{name}/influence": None if math.isnan(share) else share
-        for name, share in zip(names, shares.tolist(), strict=True)
-    }
-    return metrics | {
-        "frac_ranked_differently": ranked_differently(reward_table(batch.sampled), weights_K).double().mean().item()
-    }
+def has_signal(group: Group, spec: CreditSpec) -> bool:
+    return bool(_advantages([group], spec).any())
 
 
-def _advantages(groups: Sequence[Group], config: Config) -> Tensor:
-    rewards_PGK, weights_K = reward_table(groups), torch.tensor(config.trl.weights, dtype=torch.float64)
-    if config.is_gdpo:
+def _advantages(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
+    rewards_PGK, weights_K = _reward_table(groups), torch.tensor(spec.weights, dtype=torch.float64)
+    if spec.is_gdpo:
         return gdpo_advantages(rewards_PGK, weights_K)
-    return grpo_advantages(rewards_PGK, weights_K, config.trl.scale_rewards)
+    return grpo_advantages(rewards_PGK, weights_K, spec.scale_rewards)
 
 
-def _spread_over_tokens(rollouts: list[Rollout], objective: ObjectiveConfig) -> None:
-    if not rollouts:
-        return
-    masks = [torch.tensor(rollout.loss_mask or [1] * len(rollout.ids), dtype=torch.bool) for rollout in rollouts]
-    values = torch.cat(
-        [discounted(r.advantage, mask, objective.discount) for r, mask in zip(rollouts, masks, strict=True)]
-    )
-    if objective.adv_norm:
-        values = normalised_over_tokens(values, torch.cat(masks))
-    for rollout, own in zip(rollouts, values.split([len(mask) for mask in masks]), strict=True):
-        rollout.token_advantages = own.tolist()
+def _reward_table(groups: Sequence[Group]) -> Tensor:
+    """Rewards by prompt, episode and function. As a float, a missing one becomes NaN."""
+    table = [[list(episode.rewards.values()) for episode in group.episodes] for group in groups]
+    return torch.from_numpy(np.array(table, dtype=np.float64))
+
+
+def make_minibatches(batch: Batch, spec: CreditSpec, steps_done: int) -> list[Minibatch]:
+    """One for each update of the step. By default there is just one."""
+    if not batch.groups:  # A sample of no weight still gives the step its entropy.
+        episode = batch.dropped[0].episodes[0]
+        return [Minibatch(list(_samples(episode, 0, 0.0, np.zeros(episode.sampled_length), spec, steps_done)), 0)]
+
+    episodes = batch.episodes
+    group_numbers = [number for number, group in enumerate(batch.groups) for _ in group.episodes]
+    lengths = [_trained_length(episode, spec) for episode in episodes]
+    advantages = _token_advantages(episodes, lengths, spec)
+
+    minibatches = []
+    minibatch_numbers = cut_by_tokens(lengths, min(spec.n_minibatches, len(episodes)))
+    for _, grouped in groupby(range(len(episodes)), key=minibatch_numbers.__getitem__):
+        members = list(grouped)
+        # The loss's denominators count episodes, however many samples each of them becomes.
+        weights = token_weights([lengths[index] for index in members], spec.loss_type, spec.max_completion_length)
+        samples: list[Sample] = []
+        for index, weight in zip(members, weights, strict=True):
+            samples += _samples(episodes[index], group_numbers[index], weight, advantages[index], spec, steps_done)
+        minibatches.append(Minibatch(samples, len(members)))
+    return minibatches
+
+
+def _trained_length(episode: Episode, spec: CreditSpec) -> int:
+    is_masked = spec.mask_truncated_completions and episode.stop_reason == "length"
+    return 0 if is_masked else episode.sampled_length
+
+
+def _token_advantages(episodes: list[Episode], trained_lengths: list[int], spec: CreditSpec) -> list[NDArray[Any]]:
+    """For each episode, an advantage for each token that it sampled."""
+    lengths = [episode.sampled_length for episode in episodes]
+    values = torch.cat([discounted(episode.advantage, episode.sampled_length, spec.discount) for episode in episodes])
+    if spec.adv_norm:
+        is_trained = torch.tensor(trained_lengths).bool().repeat_interleave(torch.tensor(lengths))
+        values = normalised_over_tokens(values, is_trained)
+    return [part.numpy() for part in values.split(lengths)]
+
+
+def _samples(
+    episode: Episode, group: int, weight: float, advantages: NDArray[Any], spec: CreditSpec, steps_done: int
+) -> Iterator[Sample]:
+    """One for each of the episode's sequences."""
+    for sequence in episode.sequences:
+        completions = [turn.completion for turn in sequence.turns]
+        is_sampled = np.array(sequence.loss_mask, dtype=bool)
+        own_advantages, advantages = np.split(advantages, [is_sampled.sum()])
+        logprobs = np.concatenate([turn.logprobs or [math.nan] * len(turn.ids) for turn in completions])
+        versions = np.repeat([turn.policy_version for turn in completions], [len(turn.ids) for turn in completions])
+        candidates = None
+        if any(turn.candidates for turn in completions):
+            sampled = (tokens for turn in completions for tokens in turn.candidates or [[]] * len(turn.ids))
+            candidates = [next(sampled) if flag else [] for flag in is_sampled]
+        yield Sample(
+            prompt=sequence.prompt,
+            ids=sequence.ids,
+            group=group,
+            is_sampled=is_sampled,
+            weights=_spread(weight, is_sampled, 0.0),
+            advantages=_spread(own_advantages, is_sampled, 0.0),
+            sampler_logprobs=_spread(logprobs, is_sampled, math.nan),
+            is_off_policy=_spread((versions < steps_done) | spec.corrects_every_token, is_sampled, 0.0).astype(bool),
+            candidates=candidates,
+        )
+
+
+def _spread(values: NDArray[Any] | float, is_sampled: NDArray[Any], elsewhere: float) -> NDArray[np.float32]:
+    """Put the values of the sampled tokens in their places among all tokens."""
+    spread = np.full(len(is_sampled), elsewhere, dtype=np.float32)
+    spread[is_sampled] = values
+    return spread
+
+
+def influence_metrics(batch: Batch, spec: CreditSpec) -> Metrics:
+    """How much of the advantage comes from each reward, and whether GRPO and GDPO would disagree."""
+    if len(spec.weights) < 2:
+        return {}
+    weights_K = torch.tensor(spec.weights, dtype=torch.float64)
+    shares = reward_shares(_reward_table(batch.groups or batch.dropped), weights_K, spec.is_gdpo, spec.scale_rewards)
+    metrics: Metrics = {}
+    for name, share in zip(batch.sampled[0].episodes[0].rewards, shares.tolist(), strict=True):
+        metrics[f"rewards/{name}/influence"] = None if math.isnan(share) else share
+    differs_P = ranked_differently(_reward_table(batch.sampled), weights_K)
+    return metrics | {"frac_ranked_differently": differs_P.double().mean().item()}

@@ -1,38 +1,41 @@
-"""What the rest of rlcli asks of a sampler."""
+"""What the rest of rlcli asks of a sampler. `generate` and `expect` run on the event loop, and the rest on the main
+thread."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rlcli.system.errors import RunError
-from rlcli.types import Metrics, Rollout
+from rlcli.types import Completion, Metrics, ModelInput
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt_ids: list[int]
-    count: int
-    seed: int  # With a sample's number, this alone decides its random draws.
-    max_tokens: int | None = None  # If fewer than a whole completion's are left.
-    continues: int | None = None  # For a later turn, the seed of the first.
+    """For one completion."""
+
+    prompt: ModelInput
+    seed: int
+    number: int = 0  # The requests of a group's first turn share a seed, and this gives each its own random draws.
+    max_tokens: int | None = None  # For a later turn, what the earlier ones have left.
+    group: int = 0  # A group's requests go to one replica, which has its prompt in the cache.
+    shared_by: int = 1  # So many episodes make this request and end with it, so one reply may serve them all.
 
 
-Sample = Callable[[Sequence[Request]], list[list[Rollout]]]
-
-
-class SamplerLost(RunError):
-    """Sampling on another thread failed. `sample` can mend that, or explain it."""
+Generate = Callable[[Request], Awaitable[Completion]]
 
 
 class Sampler(Protocol):
-    metrics: Metrics  # About the latest sync and sample.
-    concurrently: Sample | None  # A `sample` for other threads, if it can work while the weights are trained.
+    runs_during_update: bool  # It has a copy of the weights, so the trainer may change its own meanwhile.
 
     def sync(self, version: int) -> None:
         """Take up the policy's current weights, which have been trained for `version` steps."""
 
-    def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
-        """`count` completions for each request, in order."""
+    async def generate(self, request: Request) -> Completion: ...
+
+    def expect(self, episodes: int) -> None:
+        """Told whenever the number of running episodes changes. Each has at most one request at a time."""
+
+    def metrics(self) -> Metrics:
+        """About the latest sync, and the completions since."""
 
     def make_room(self) -> None:
-        """Give up the memory that it holds on the trainer's GPUs, until the next `sync` or `sample`."""
+        """Give up the memory that it holds on the trainer's GPUs, until the next `sync`."""

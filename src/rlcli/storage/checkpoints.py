@@ -7,17 +7,23 @@ import re
 import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from rlcli.system.errors import UserError, first_line
+from safetensors import SafetensorError
+
+from rlcli.config.specs import OutputSpec
+from rlcli.storage.export import Exporter
+from rlcli.storage.stored_groups import from_format_1
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-STATE_FILE = "state.json"
-LOOP_FILE = "loop.json"
+FORMAT = 2
+STATE_FILE, LOOP_FILE = "state.json", "loop.json"
 
 
 class DamagedCheckpoint(UserError):
@@ -33,12 +39,71 @@ class Progress:
     data_fingerprint: str
     has_optimizer: bool
     config: dict[str, Any]
+    started_at: datetime  # A chat template that writes the date gets this one for the whole run.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     progress: Progress
+    stream: dict[str, Any]
+    beta: float | None
+
+    def has_state_of(self, optimizer: str) -> bool:
+        stored: str = self.progress.config["optimizer"]
+        return self.progress.has_optimizer and stored.removesuffix("_fused") == optimizer.removesuffix("_fused")
+
+
+class Tensors(Protocol):
+    def save(self, folder: Path, with_optimizer: bool) -> str | None: ...
+
+    def load(self, folder: Path, with_optimizer: bool) -> None: ...
+
+
+@dataclass(frozen=True)
+class Checkpointer:
+    output: OutputSpec
+    tensors: Tensors
+    exporter: Exporter
+    settings: dict[str, Any]
+    data_fingerprint: str
+    started_at: datetime
+
+    def save(self, step: int, stream: dict[str, Any], beta: float) -> Path:
+        """It is written under a hidden name, and gets its own once all of it is on the disk."""
+        folder = self.output.folder
+        path, draft = folder / f"checkpoint-{step}", folder / f".checkpoint-{step}.partial"
+        if path.exists():
+            return path
+        progress = {
+            "step": step,
+            "data_position": stream["position"],
+            "data_fingerprint": self.data_fingerprint,
+            "has_optimizer": not self.output.save_only_model,
+            "config": self.settings,
+            "started_at": self.started_at.isoformat(),
+        }
+        with interrupts.deferred():
+            try:
+                draft.mkdir()
+                if failure := self.tensors.save(draft, with_optimizer=not self.output.save_only_model):
+                    raise OSError(failure)
+                if self.exporter.has_adapter:  # So that peft and `lora_model_dir` can load the checkpoint too.
+                    self.exporter.save_adapter(draft)
+                (draft / LOOP_FILE).write_text(json.dumps({"stream": stream, "beta": beta}, default=str))
+                _publish(draft, path, progress)
+            except (OSError, SafetensorError) as error:
+                free = shutil.disk_usage(folder).free
+                shutil.rmtree(draft, ignore_errors=True)
+                raise RunError(
+                    f"Cannot write {path}: {first_line(error)}. The disk had {free / 1e6:,.0f} MB left. Earlier "
+                    "checkpoints are untouched: free some space, then run the same command with --resume."
+                ) from None
+            _prune(folder, self.output.save_total_limit)
+        return path
+
+    def load_tensors(self, checkpoint: Checkpoint) -> None:
+        self.tensors.load(checkpoint.path, checkpoint.has_state_of(self.settings["optimizer"]))
 
 
 def numbered(folder: Path) -> list[tuple[int, Path]]:
@@ -56,39 +121,39 @@ def open_checkpoint(path: Path) -> Checkpoint:
         for name, checksum in zip(names, _checksums([path / name for name in names]), strict=True):
             if checksum != state["checksums"][name]:
                 raise ValueError(f"{name} has changed since it was written")
-        return Checkpoint(path, Progress(**state["progress"]))
+        return _read(path, state)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"{path} is not a whole rlcli checkpoint: {first_line(error)}.") from None
 
 
-def newest_whole(folder: Path) -> Checkpoint | None:
-    found = numbered(folder)
-    for _, path in reversed(found):
-        try:
-            return open_checkpoint(path)
-        except DamagedCheckpoint as damage:
-            log.warning(str(damage))
-    if found:
-        raise UserError(f"No checkpoint in {folder} is whole. Choose another `output_dir`, or start anew.")
-    return None
+def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
+    progress = state["progress"]
+    loop: dict[str, Any] = {"loader": {"position": progress["data_position"], "jobs": []}, "beta": None}
+    if (path / LOOP_FILE).exists():  # The earliest checkpoints of format 1 have none.
+        loop = json.loads((path / LOOP_FILE).read_text())
+    if state["format"] == 1:
+        stream = from_format_1(loop["loader"], progress["step"])
+        started_at = datetime.fromtimestamp((path / STATE_FILE).stat().st_mtime)
+    else:
+        stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
+    return Checkpoint(path, Progress(**progress | {"started_at": started_at}), stream, loop["beta"])
 
 
-def publish(draft: Path, progress: Progress) -> Path:
-    """Give a written checkpoint its name, once all of it is on the disk."""
+def _publish(draft: Path, path: Path, progress: dict[str, Any]) -> None:
     files = sorted(draft.iterdir())
     checksums = dict(zip((file.name for file in files), _checksums(files), strict=True))
-    state = {"format": FORMAT, "progress": asdict(progress), "checksums": checksums}
+    state = {"format": FORMAT, "progress": progress, "checksums": checksums}
     (draft / STATE_FILE).write_text(json.dumps(state, indent=2), encoding="utf-8")
-    # The logs too: a checkpoint must not get ahead of them.
-    for path in [*draft.iterdir(), draft, *draft.parent.glob("*.jsonl")]:
-        _flush(path)
-    published = draft.rename(draft.with_name(f"checkpoint-{progress.step}"))
-    _flush(published.parent)
-    return published
+    # The logs are flushed too, as a checkpoint must not get ahead of them.
+    for written in [*draft.iterdir(), draft, *draft.parent.glob("*.jsonl")]:
+        _flush(written)
+    draft.rename(path)
+    _flush(path.parent)
 
 
-def prune(folder: Path, keep: int) -> None:
-    for _, path in numbered(folder)[:-keep] if keep else []:
+def _prune(folder: Path, keep: int) -> None:
+    """A `keep` of 0 keeps all."""
+    for _, path in numbered(folder)[:-keep]:
         # Renamed first, so that a kill meanwhile leaves no half of it under its name.
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")), ignore_errors=True)
 

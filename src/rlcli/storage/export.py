@@ -2,8 +2,8 @@
 
 import copy
 import shutil
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,40 +12,65 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
+from rlcli.config.specs import OutputSpec
 from rlcli.models.gathered import GatheredPolicy
 from rlcli.models.weights import save_shards
+from rlcli.reporting.logs import writing_to
+from rlcli.storage import hub
 
 
 class Exporter:
     def __init__(
-        self, whole: GatheredPolicy, tokenizer: PreTrainedTokenizerBase, end_ids: Collection[int], base_vocabulary: int
+        self,
+        output: OutputSpec,
+        policy: GatheredPolicy,
+        tokenizer: PreTrainedTokenizerBase,
+        end_ids: Collection[int],
+        base_vocabulary: int,
     ) -> None:
-        self._whole = whole
+        self.has_adapter = policy.policy.has_adapter
+        self._output = output
+        self._policy = policy
         self._tokenizer = tokenizer
         self._end_ids = sorted(end_ids)
         self._embeddings_grew = len(tokenizer) > base_vocabulary
 
-    def save(self, folder: Path, merged: bool = False) -> list[str]:
+    def save(self) -> list[str]:
         """Write the adapter, or the whole model, and return the names of its files. None appears half written."""
+        folder = self._output.folder
+        with self._draft(folder, merged=not self.has_adapter) as draft:
+            return [file.replace(folder / file.name).name for file in sorted(draft.iterdir())]
+
+    def save_merged(self, target: Path) -> None:
+        with self._draft(target.parent, merged=True) as draft:
+            shutil.rmtree(target, ignore_errors=True)
+            draft.rename(target)
+
+    def push_to_hub(self, files: list[str]) -> None:
+        hub.push(self._output, files)
+
+    @contextmanager
+    def _draft(self, folder: Path, merged: bool) -> Iterator[Path]:
         draft = folder / ".model.partial"
         shutil.rmtree(draft, ignore_errors=True)
         try:
-            if self._whole.policy.has_adapter and not merged:
-                self.save_adapter(draft)
-            else:
-                self._save_model(draft)
-            self._tokenizer.save_pretrained(draft)
-            (draft / "README.md").unlink(missing_ok=True)  # peft's empty card.
-            return [file.replace(folder / file.name).name for file in sorted(draft.iterdir())]
+            with writing_to(folder):
+                if merged:
+                    self._save_model(draft)
+                else:
+                    self.save_adapter(draft)
+                self._tokenizer.save_pretrained(draft)
+                (draft / "README.md").unlink(missing_ok=True)  # peft writes an empty card.
+                yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
     def save_adapter(self, folder: Path) -> None:
         # New embedding rows began at random, so the adapter is not whole without them.
-        self._whole.save_adapter(folder, with_embeddings=self._embeddings_grew)
+        self._policy.save_adapter(folder, with_embeddings=self._embeddings_grew)
 
     def _save_model(self, folder: Path) -> None:
-        model = self._whole.policy.causal_lm
+        model = self._policy.policy.causal_lm
         head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
         # An adapter on either of a tied pair has made them differ.
         is_tied = (
@@ -53,7 +78,7 @@ class Exporter:
         )
         head_name = next(f"{name}.weight" for name, module in model.named_modules() if module is head)
         # In float32: bfloat16 would round away much of what reinforcement learning changes.
-        with closing(self._whole.weights(torch.float32, without=head_name if is_tied else None)) as weights:
+        with closing(self._policy.weights(torch.float32, without=head_name if is_tied else None)) as weights:
             save_shards(weights, folder)
 
         config = copy.deepcopy(model.config)

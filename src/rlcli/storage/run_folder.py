@@ -1,29 +1,31 @@
 """The output folder: claimed by one run at a time, and never overwritten unasked."""
 
 import fcntl
-import json
-import math
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from safetensors import SafetensorError
 
-from rlcli.config.schema import Config
+from rlcli.config.specs import OutputSpec
 from rlcli.config.yaml_file import Dumper
-from rlcli.system.errors import RunError, UserError
+from rlcli.reporting.logs import (
+    EVALUATIONS,
+    METRICS,
+    REPORT,
+    RESOLVED_CONFIG,
+    ROLLOUTS,
+    TENSORBOARD_EVENTS,
+    WANDB_RUN_ID,
+    writing_to,
+)
+from rlcli.system.errors import UserError
 from rlcli.system.secrets import hide_in_data
-from rlcli.types import Batch
-
-METRICS, ROLLOUTS, EVALUATIONS = "metrics.jsonl", "rollouts.jsonl", "eval.jsonl"
-RESOLVED_CONFIG, REPORT = "config.resolved.yaml", "report.html"
-TENSORBOARD_EVENTS, WANDB_RUN_ID = "runs/events.out.tfevents.*.rlcli", "wandb/rlcli-run-id"
 
 # If any of these is there, the folder holds someone's work.
 WEIGHTS = ("checkpoint-*", "adapter_model.*", "model*.safetensors*", "pytorch_model*")
@@ -36,80 +38,69 @@ COMPANIONS = (
 )
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def check_free(self, config: Config, resumed_from: Path | None) -> None:
-        """Refuse a folder with an earlier run's results, unless this run continues it or may replace it."""
-        if config.overwrite_output_dir or self.holds(resumed_from):
-            return
-        # With --resume, logs alone are those of this run, killed before its first checkpoint.
-        if found := _matching(self.path, WEIGHTS if config.auto_resume_from_checkpoints else RESULTS):
-            raise UserError(
-                f"`output_dir`: {self.path} holds an earlier run ({found[0].name}). Choose another folder, "
-                "go on from a checkpoint with --resume, or replace the run with --overwrite-output-dir."
-            )
-        if not (self.path / RESOLVED_CONFIG).exists() and (found := _matching(self.path, COMPANIONS)):
-            raise UserError(f"`output_dir`: a run would replace {found[0]}. Move it, or choose another folder.")
-
-    def holds(self, checkpoint: Path | None) -> bool:
-        return checkpoint is not None and checkpoint.resolve().parent == self.path.resolve()
-
-    def start(self, config: Config, resumed_step: int | None) -> None:
-        """Clear away an earlier run, or cut its logs back to the step that this one goes on from.
-
-        This comes last in set-up, so that a run that cannot start loses nothing.
-        """
-        with self.writing():
-            for file in _matching(self.path, DRAFTS if resumed_step else DRAFTS + RESULTS + COMPANIONS):
-                shutil.rmtree(file) if file.is_dir() and not file.is_symlink() else file.unlink()
-            for log in _matching(self.path, (METRICS, ROLLOUTS, EVALUATIONS)):
-                ends = (end for end, step in _logged_steps(log) if step <= (resumed_step or 0))
-                os.truncate(log, max(ends, default=0))
-            settings = hide_in_data(config.as_written())
-            text = yaml.dump(settings, Dumper=Dumper, sort_keys=False, allow_unicode=True)
-            (self.path / RESOLVED_CONFIG).write_text(text, encoding="utf-8")
-
-    def is_in_use(self) -> bool:
-        handle = os.open(self.path, os.O_RDONLY)
-        try:
-            _lock(handle, self.path)
-        except UserError:
-            return True
-        finally:
-            os.close(handle)
-        return False
-
-    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        lines = "".join(json.dumps(_as_json(record), default=str) + "\n" for record in records)
-        with self.writing(), (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(lines)
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"Cannot write to {self.path}: {error}. Free some space, or change `output_dir`.") from None
+def check_free(output: OutputSpec, resumed_from: Path | None) -> None:
+    """Refuse a folder with an earlier run's results, unless this run continues it or may replace it."""
+    folder = output.folder
+    if output.overwrite_output_dir or holds(folder, resumed_from):
+        return
+    # With --resume, logs alone are those of this run, killed before its first checkpoint.
+    if found := _matching(folder, WEIGHTS if output.auto_resume_from_checkpoints else RESULTS):
+        raise UserError(
+            f"`output_dir`: {folder} holds an earlier run ({found[0].name}). Choose another folder, "
+            "go on from a checkpoint with --resume, or replace the run with --overwrite-output-dir."
+        )
+    if not (folder / RESOLVED_CONFIG).exists() and (found := _matching(folder, COMPANIONS)):
+        raise UserError(f"`output_dir`: a run would replace {found[0]}. Move it, or choose another folder.")
 
 
-def check_writable(config: Config) -> RunFolder:
-    """Without making the folder."""
-    path = Path(config.output_dir).expanduser()
+def holds(folder: Path, checkpoint: Path | None) -> bool:
+    return checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
+
+
+def start_run(folder: Path, settings: dict[str, Any], resumed_step: int | None) -> None:
+    """Clear away an earlier run, or cut its logs back to the step that this one goes on from.
+
+    This comes last in set-up, so that a run that cannot start loses nothing.
+    """
+    with writing_to(folder):
+        for file in _matching(folder, DRAFTS if resumed_step else DRAFTS + RESULTS + COMPANIONS):
+            if file.is_dir() and not file.is_symlink():
+                shutil.rmtree(file)
+            else:
+                file.unlink()
+        for log in _matching(folder, (METRICS, ROLLOUTS, EVALUATIONS)):
+            ends = (end for end, step in _logged_steps(log) if step <= (resumed_step or 0))
+            os.truncate(log, max(ends, default=0))
+        text = yaml.dump(hide_in_data(settings), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+        (folder / RESOLVED_CONFIG).write_text(text, encoding="utf-8")
+
+
+def is_in_use(folder: Path) -> bool:
+    handle = os.open(folder, os.O_RDONLY)
     try:
-        replaced = [path, *_matching(path, ("checkpoint-*", *RESULTS, *COMPANIONS))]
-        for key, source in config.input_paths.items():
-            found = config.find(source)
-            is_data_folder = found and found.is_dir() and "datasets" in key
-            if found and not is_data_folder and found.resolve() in [one.resolve() for one in replaced]:
+        _lock(handle, folder)
+    except UserError:
+        return True
+    finally:
+        os.close(handle)
+    return False
+
+
+def check_writable(output: OutputSpec) -> None:
+    """Without making the folder."""
+    path = output.folder
+    try:
+        replaced = [file.resolve() for file in (path, *_matching(path, RESULTS + COMPANIONS))]
+        for key, found in output.inputs.items():
+            is_data_folder = found.is_dir() and "datasets" in key
+            if not is_data_folder and found.resolve() in replaced:
                 raise UserError(
                     f"`output_dir`: {path} holds `{key}`, which would be overwritten. Choose another folder."
                 )
-        tempfile.TemporaryFile(dir=next(one for one in (path, *path.absolute().parents) if one.exists())).close()
+        nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
     except (OSError, ValueError) as error:
         raise _unwritable(path, error) from None
-    return RunFolder(path)
 
 
 def _unwritable(path: Path, error: Exception) -> UserError:
@@ -118,8 +109,9 @@ def _unwritable(path: Path, error: Exception) -> UserError:
 
 
 @contextmanager
-def claim_folder(config: Config) -> Iterator[RunFolder]:
-    path = check_writable(config).path
+def claim_folder(output: OutputSpec) -> Iterator[None]:
+    check_writable(output)
+    path = output.folder
     try:
         path.mkdir(parents=True, exist_ok=True)
         handle = os.open(path, os.O_RDONLY)
@@ -127,7 +119,7 @@ def claim_folder(config: Config) -> Iterator[RunFolder]:
         raise _unwritable(path, error) from None
     try:
         _lock(handle, path)
-        yield RunFolder(path)
+        yield
     finally:
         os.close(handle)
 
@@ -151,29 +143,3 @@ def _logged_steps(log: Path) -> Iterator[tuple[int, int]]:
         for line in file:
             if line.endswith(b"\n") and (step := re.match(rb'{"step": (\d+)', line)):
                 yield file.tell(), int(step[1])
-
-
-def _as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, Mapping):
-        return {key: _as_json(item) for key, item in value.items()}
-    if isinstance(value, list) and value and not isinstance(value[0], int):  # Token ids need no look.
-        return list(map(_as_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def rollout_records(step: int, batch: Batch) -> Iterator[dict[str, Any]]:
-    for number, group in enumerate(batch.groups):
-        for rollout in group.rollouts:
-            yield {
-                "step": step,
-                "group": number,
-                "prompt": group.prompt.content,
-                "completion": rollout.text,
-                "prompt_ids": group.prompt.ids,
-                "completion_ids": rollout.ids,
-                "finish_reason": rollout.finish_reason,
-                "rewards": rollout.rewards,
-                "advantage": rollout.advantage,
-                "policy_version": rollout.policy_version,
-            } | {key: value for key in ("loss_mask", "messages", "extra") if (value := getattr(rollout, key))}

@@ -72,6 +72,9 @@ def allowed() -> AbstractContextManager[None]:
 
 @contextmanager
 def _deferring(is_deferring: bool) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # Signals reach only the main thread.
+        yield
+        return
     before = _state.is_deferring
     try:
         _state.is_deferring = is_deferring

@@ -39,7 +39,7 @@ class WatchedProcess:
         output: IO[bytes] | int | None,
         handles: Sequence[int] = (),
     ) -> None:
-        # -P keeps this package's `types.py` from hiding the standard library's.
+        # -P keeps this folder's `secrets.py` from hiding the standard library's.
         # In its own session the watchdog is out of reach of Ctrl-C, and of a kill of our process group.
         self._watchdog = subprocess.Popen(
             [sys.executable, "-P", __file__, str(os.getpid()), *command],
@@ -91,8 +91,7 @@ def _watch(parent: int, command: Sequence[str]) -> int:
 
 
 def _set_process_option(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def _end_descendants() -> None:

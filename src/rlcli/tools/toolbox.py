@@ -1,88 +1,189 @@
-"""Run tool calls in worker processes. Whatever goes wrong becomes text for the model."""
+"""Run tool calls in worker processes. Whatever goes wrong becomes text for the model.
 
-import queue
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+A plain function has a process to itself for each call. Calls of async functions share processes, so any number of
+them can wait at once. If a shared process dies or is blocked, its calls are made again, each alone, so that a call's
+result never depends on which others ran beside it.
+"""
+
+import asyncio
+import inspect
+import json
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
-from multiprocessing.pool import ThreadPool
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from rlcli.config.code_paths import is_function_path
-from rlcli.config.schema import Config
-from rlcli.system.errors import Problems, UserError
-from rlcli.system.secrets import hide_in_text
-from rlcli.tools.host import ToolHost, shortened
-from rlcli.workers.calling import CallFailed, CallTimedOut
-from rlcli.workers.remote import Remote
+from rlcli.config.specs import FunctionSpec, ToolsSpec
+from rlcli.system.errors import Problems, UserError, first_line, user_traceback
+from rlcli.system.event_loop import EventLoop
+from rlcli.system.secrets import hide_known_values, secret_values
+from rlcli.system.text import shortened
+from rlcli.workers.host import CallFailed, then
+from rlcli.workers.importing import import_callable
+from rlcli.workers.worker import CallTimedOut, Session, SessionLost, Worker, WorkerProcess
 
-Schema = dict[str, Any]
+log = logging.getLogger(__name__)
+
+NOTEWORTHY_WAIT_SECONDS = 5
 
 
-class Result(NamedTuple):
+class Tool(NamedTuple):
+    name: str
+    schema: dict[str, Any]
+    is_async: bool
+
+
+class ToolResult(NamedTuple):
     tool: str
     text: str
     is_error: bool = False
 
     @classmethod
-    def error(cls, tool: str, cause: str) -> "Result":
+    def error(cls, tool: str, cause: str) -> "ToolResult":
         return cls(tool, f"Error: {cause}", is_error=True)
 
 
-class Toolbox:
-    def __init__(self, schemas: Sequence[Schema], workers: Sequence[Remote], config: Config) -> None:
-        self._names = [schema["function"]["name"] for schema in schemas]
-        self._settings = config.rollout
-        self._idle: queue.LifoQueue[Remote] = queue.LifoQueue()
-        for worker in workers:
-            self._idle.put(worker)
+class ToolFunction:
+    """A tool as it lives in a worker."""
 
-    def run(self, calls: Sequence[dict[str, Any]]) -> list[Result]:
-        """Each call has a `name` and `arguments`, as the model wrote them."""
-        with ThreadPool(self._settings.tool_workers) as threads:
-            return threads.map(self._run, calls, chunksize=1)
-
-    def _run(self, call: dict[str, Any]) -> Result:
-        name, arguments = call["name"], call["arguments"]
-        if not isinstance(arguments, dict):
-            return Result.error(name, 'Write a call as {"name": ..., "arguments": {...}}.')
-        if name not in self._names:
-            return Result.error(name, f"There is no such tool, only {', '.join(self._names)}.")
-        worker, index = self._idle.get(), self._names.index(name)
+    def __init__(self, entry: FunctionSpec, max_output: int) -> None:
+        self._entry = entry
+        self._max_output = max_output
+        self._function = import_callable(entry)
         try:
-            worker.load(index)
-            return Result(name, hide_in_text(worker.call((index, arguments), self._settings.tool_timeout)))
+            if entry.kwargs is not None or "Callable" in str(inspect.signature(self._function).return_annotation):
+                self._function = self._function(**entry.kwargs or {})
+        except UserError as error:
+            raise UserError(f"`{entry.key}`: {error}") from None
+        except Exception as error:
+            cause = f"`{entry.path}` failed. Check its `kwargs`.\n{user_traceback(error)}"
+            raise UserError(f"`{entry.key}`: {cause}") from None
+
+    def describe(self, _: None) -> Tool:
+        from transformers.utils.chat_template_utils import get_json_schema  # Slow, and only needed once.
+
+        try:
+            schema = get_json_schema(self._function)
+        except Exception as error:  # It has several exceptions, none of them public.
+            raise UserError(
+                f"`{self._entry.key}`: {first_line(error)}. A tool needs a type hint on each argument, and a "
+                "docstring that describes each under `Args:`."
+            ) from None
+        return Tool(schema["function"]["name"], schema, inspect.iscoroutinefunction(self._function))
+
+    def call(self, arguments: dict[str, Any]) -> Any:
+        return then(self._function(**arguments), self._as_text)
+
+    def _as_text(self, result: Any) -> str:
+        if not isinstance(result, str):
+            result = json.dumps(result, default=str, ensure_ascii=False, skipkeys=True)
+        return _for_the_model(result, self._entry, self._max_output)
+
+
+def _for_the_model(text: str, entry: FunctionSpec, limit: int) -> str:
+    """This text is trained on, so only values that are known to be secret are taken out of it."""
+    text = hide_known_values(text, secret_values(entry.kwargs or {}))
+    return shortened(text, limit, marker="[...]").encode(errors="replace").decode()
+
+
+class _ToolWorker(Worker):
+    def __init__(self, spec: ToolsSpec, is_quiet: bool = False) -> None:
+        super().__init__(partial(WorkerProcess, is_quiet))
+        self.sessions = [Session(self, partial(ToolFunction, entry, spec.max_tool_output)) for entry in spec.functions]
+
+
+class Toolbox:
+    def __init__(self, spec: ToolsSpec, tools: Sequence[Tool]) -> None:
+        self._spec = spec
+        self._names = [tool.name for tool in tools]
+        self._may_share = [tool.is_async for tool in tools]
+        self._workers = [_ToolWorker(spec) for _ in range(2 * spec.tool_workers)]  # Each starts when it is needed.
+        self._shared = cycle(self._workers[spec.tool_workers :])
+        self._idle: asyncio.LifoQueue[_ToolWorker] = asyncio.LifoQueue()
+        for worker in self._workers[: spec.tool_workers]:
+            self._idle.put_nowait(worker)
+        self._has_noted_wait = False
+
+    async def run(self, name: str, arguments: Any) -> ToolResult:
+        """The name and the arguments are as the model wrote them."""
+        if not isinstance(arguments, dict):
+            return ToolResult.error(name, 'Write a call as {"name": ..., "arguments": {...}}.')
+        if name not in self._names:
+            return ToolResult.error(name, f"There is no such tool, only {', '.join(self._names)}.")
+        index = self._names.index(name)
+        try:
+            return ToolResult(name, await self._call(index, arguments))
         except CallTimedOut:
-            return Result.error(name, f"The tool did not finish within {self._settings.tool_timeout:g} seconds.")
+            return ToolResult.error(name, f"The tool did not finish within {self._spec.tool_timeout:g} seconds.")
         except CallFailed as failure:
-            # The exception alone: the frames above it would teach the model this machine's paths.
+            # Only the exception is kept, as the frames above it would teach the model this machine's paths.
             lines = [line for line in str(failure).splitlines() if not line.startswith(("  ", "Traceback"))]
-            return Result.error(name, shortened(hide_in_text("\n".join(lines)), self._settings.max_tool_output))
-        finally:
-            self._idle.put(worker)
+            cause = _for_the_model("\n".join(lines), self._spec.functions[index], self._spec.max_tool_output)
+            return ToolResult.error(name, cause)
 
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.close() for worker in self._workers))
 
-def describe_tools(config: Config, problems: Problems) -> list[Schema]:
-    """The schemas of the tools that load."""
-    schemas: dict[str, Schema] = {}
-    with closing(Remote(partial(ToolHost, config, describes=True), is_quiet=True)) as worker:
-        for index, entry in enumerate(config.rollout.tools):
+    async def _call(self, index: int, arguments: dict[str, Any]) -> str:
+        if self._may_share[index]:
             try:
+                return await self._call_in(next(self._shared), index, arguments)
+            except SessionLost:
+                self._stop_sharing(index)
+        worker = await self._idle_worker()
+        try:
+            return await self._call_in(worker, index, arguments)
+        finally:
+            self._idle.put_nowait(worker)
+
+    async def _call_in(self, worker: _ToolWorker, index: int, arguments: dict[str, Any]) -> str:
+        await worker.sessions[index].open()
+        text: str = await worker.sessions[index].call("call", arguments, self._spec.tool_timeout)
+        return text
+
+    def _stop_sharing(self, index: int) -> None:
+        if self._may_share[index]:
+            self._may_share[index] = False
+            log.warning(
+                f"A process crashed or was blocked while it ran several calls of `{self._names[index]}`. They are "
+                "made again, and each later call gets a process to itself."
+            )
+
+    async def _idle_worker(self) -> _ToolWorker:
+        started = time.monotonic()
+        worker = await self._idle.get()
+        if (waited := time.monotonic() - started) > NOTEWORTHY_WAIT_SECONDS and not self._has_noted_wait:
+            self._has_noted_wait = True
+            log.info(
+                f"A tool call waited {waited:.0f} s for a free process. Raise `rollout.tool_workers`, or write the "
+                "tool with `async def`."
+            )
+        return worker
+
+
+def describe_tools(spec: ToolsSpec, problems: Problems) -> list[Tool]:
+    """The tools that load."""
+    tools: dict[str, Tool] = {}
+    worker = _ToolWorker(spec, is_quiet=True)
+
+    async def describe(entry: FunctionSpec, session: Session) -> None:
+        try:
+            await session.open()
+            tool = await session.call("describe")
+        except CallFailed as failure:
+            raise UserError(f"`{entry.key}`: cannot load `{entry.path}`. {failure}") from None
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise UserError(f"`{entry.key}`: two tools are named `{tool.name}`. Rename one.")
+
+    with closing(EventLoop()) as loop:
+        try:
+            for entry, session in zip(spec.functions, worker.sessions, strict=True):
                 if is_function_path(entry.path):
-                    schema = worker.load(index)
-                    if schemas.setdefault(name := schema["function"]["name"], schema) is not schema:
-                        problems.add(f"`rollout.tools[{index}]`: two tools are named `{name}`. Rename one.")
-            except CallFailed as failure:
-                problems.add(f"`rollout.tools[{index}]`: cannot load `{entry.path}`. {failure}")
-            except UserError as error:
-                problems.add(*error.args)
-    return list(schemas.values())
-
-
-@contextmanager
-def open_toolbox(config: Config, schemas: Sequence[Schema]) -> Iterator[Toolbox]:
-    with ExitStack() as stack:
-        make_host = partial(ToolHost, config, describes=False)
-        workers = [
-            stack.enter_context(closing(Remote(make_host, is_quiet=False))) for _ in range(config.rollout.tool_workers)
-        ]
-        yield Toolbox(schemas, workers, config)
+                    problems.attempt(loop.run, describe(entry, session))
+        finally:
+            loop.run(worker.close())
+    return list(tools.values())

@@ -1,1 +1,1 @@
-"""From a scored batch to new weights."""
+"""From samples to new weights."""

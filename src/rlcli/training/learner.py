@@ -1,28 +1,31 @@
-"""Turn a scored batch into new weights. Every process runs this, on its share of the rows."""
+"""Turn samples into new weights. Every process runs this, on its share of the rows.
+
+An update accumulates gradients over micro-batches. Each token's weight was fixed for the whole update, so the gradients
+of micro-batches and of processes simply add up, and no way of cutting the update changes the result.
+"""
 
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import groupby
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from rlcli.algorithm.controls import adapted_beta
-from rlcli.config.schema import Config
+from rlcli.config.specs import LearnerSpec
 from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.router import router_coefficient
 from rlcli.models.shape import Shape
 from rlcli.system.seeds import Purpose, derive_seed
-from rlcli.training.objective import Measure, Objective
+from rlcli.training.micro_batch import MicroBatch, make_micro_batch
+from rlcli.training.objective import Objective
 from rlcli.training.optimizer import Optimizer
-from rlcli.training.packing import fullest_pack, pack_groups
-from rlcli.training.passes import Pass, make_pass
+from rlcli.training.packing import Piece, fullest_pack, pack_pieces
 from rlcli.training.reference import Reference
-from rlcli.training.tally import TokenTally
-from rlcli.types import Batch, Group, Metrics
+from rlcli.types import Metrics, Minibatch, Sample
 
 log = logging.getLogger(__name__)
 
@@ -32,135 +35,144 @@ LESS_MEMORY = (
 )
 
 
-@dataclass
-class _Minibatch:
-    passes: list[Pass]  # This process's.
-    completions: int
+@dataclass(frozen=True)
+class _Update:
+    micro_batches: list[MicroBatch]  # Those of this process.
+    episodes: int
     trained_tokens: int
-    is_lagging: bool
+    is_off_policy: bool
 
 
 class Learner:
-    def __init__(self, policy: Policy, optimizer: Optimizer, config: Config, pack_length: int) -> None:
+    def __init__(self, policy: Policy, optimizer: Optimizer, spec: LearnerSpec) -> None:
         self.policy = policy
         self.optimizer = optimizer
-        self.reference = Reference(policy) if config.trl.beta else None
-        self.objective = Objective(config)
+        self.reference = Reference(policy) if spec.loss.beta else None
+        router_weight = router_coefficient(policy.causal_lm, spec.loss.router_aux_loss_coef)
+        self.objective = Objective(spec.loss, router_weight, policy.world)
         self._world = policy.world
-        self._config = config
-        self._pack_length = pack_length if policy.shares_prompts else 0
-        self._router_coefficient = router_coefficient(policy.causal_lm, config.trl.router_aux_loss_coef)
+        self._spec = spec
+        self._temperature = spec.loss.temperature
+        self._pack_length = spec.pack_length if policy.shares_prompts else 0
         self._has_dropout = policy.has_dropout
-        self._tally = TokenTally(self._world)
 
-    def update(self, batch: Batch, step: int) -> Metrics:
-        settings, world = self._config.trl, self._world
-        torch.manual_seed(derive_seed(self._config.seed, Purpose.DROPOUT, step) + world.rank)
+    def update(self, minibatches: list[Minibatch], step: int) -> Metrics:
+        spec, world = self._spec, self._world
+        torch.manual_seed(derive_seed(spec.seed, Purpose.DROPOUT, step) + world.rank)
         self.optimizer.set_rate_for(step)
-        self._tally = TokenTally(world)
+        losses, norms = [], []
         products = fast_products(self.policy.hardware, Shape.of(self.policy.causal_lm.config).hidden)
         with naming_lack_of_memory("updating the weights", LESS_MEMORY), products:
-            numbers = sorted({rollout.minibatch for rollout in batch.rollouts if rollout.token_weight}) or [0]
-            minibatches = [self._prepare(batch, number, step, is_first=number == numbers[0]) for number in numbers]
+            updates = self._prepare(minibatches)
             with self.policy.learning():
-                updates = [self._update_on(one, step) for _ in range(settings.num_iterations) for one in minibatches]
-        if self.reference and settings.sync_ref_model and step % settings.ref_model_sync_steps == 0:
-            self.reference.move_towards_policy(settings.ref_model_mixup_alpha)
+                for update in updates * spec.num_iterations:
+                    parts = [self._backward(batch, update) for batch in update.micro_batches]
+                    losses.append(torch.stack(parts).sum().item())
+                    if (norm := self._apply_gradients(update, step)) is not None:
+                        norms.append(norm)
+        if self.reference and spec.ref_model_sync_steps and step % spec.ref_model_sync_steps == 0:
+            self.reference.move_towards_policy(spec.ref_model_mixup_alpha)
 
-        norms = [norm for _, norm in updates if norm is not None]
         metrics: Metrics = {
-            # Ranks that share a row share its loss.
-            "loss": sum(world.gather(fmean(loss for loss, _ in updates))) / world.layout.context,
+            "loss": sum(world.gather(fmean(losses))) / world.layout.context,  # Ranks that share a row share its loss.
             "grad_norm": fmean(norms) if norms else None,
             "learning_rate": self.optimizer.learning_rate,
             "beta": self.objective.beta,
-            "skipped_updates": len(updates) - len(norms),
+            "skipped_updates": len(losses) - len(norms),
+            "kl": None,
+            "entropy": None,
         }
-        return metrics | dict.fromkeys(["kl", "entropy"]) | self._tally.means
+        return metrics | self.objective.tally.end_step()
 
-    def set_beta(self, beta: float) -> None:
-        self.objective.beta = beta
+    def _backward(self, batch: MicroBatch, update: _Update) -> Tensor:
+        scores = self.policy(batch.row, self._temperature, bool(self.objective.router_coefficient))
+        if batch.old_logprobs is None:  # The weights have not changed yet in this step.
+            batch.old_logprobs = scores.logprobs.detach()
+            if not self._has_dropout:
+                self.objective.compare_with_sampler(batch, scores, update.is_off_policy)
+        loss = self.objective.loss(batch, scores, update.trained_tokens)
+        loss.backward()
+        return loss.detach()
 
-    def rehearse(self, longest_prompt: int, prompts_per_step: int) -> None:
-        """Run the largest row that a step can have, now and not hours into the run. No weight changes."""
-        pack = fullest_pack(longest_prompt, prompts_per_step, self._config.trl, self._pack_length)
-        row = make_pass(pack, self.policy.hardware.device, multiple_of=self._config.pad_to_multiple_of).row
-        with naming_lack_of_memory(f"trying the largest possible row, of {len(row.ids):,} tokens", LESS_MEMORY):
-            with self.optimizer.memory_reserved(), self.policy.learning():
-                for _ in range(2):  # The second runs with the first one's gradients held, as in a step.
-                    self.policy(row, self._config.trl.temperature).logprobs.sum().backward()
-            self.policy.zero_grad()
-
-    def _groups_to_run(self, batch: Batch, minibatch: int) -> list[Group]:
-        """Leave out what has no gradient. It is still counted in the other tokens' weights."""
-        controls = self._config.objective
-        other_terms = self.reference, self._config.trl.entropy_coef, self._router_coefficient, controls.adv_norm
-        judges_all_tokens = controls.early_stop_kl or controls.early_stop_imp_ratio
-        needs_all = any(other_terms) or judges_all_tokens
-        groups = [
-            replace(group, rollouts=[r for r in group.rollouts if r.token_weight and r.minibatch == minibatch])
-            for group in batch.groups
-            if group.has_signal or needs_all
-        ]
-        # With nothing to learn from, one rollout still gives the step its entropy and sampler gap.
-        first = batch.sampled[0]
-        idle = replace(first, rollouts=[replace(first.rollouts[0], token_weight=0)])
-        return [group for group in groups if group.rollouts] or [idle]
-
-    def _prepare(self, batch: Batch, number: int, step: int, is_first: bool) -> _Minibatch:
-        """The passes, with all that must be measured before the weights change."""
-        policy, temperature, ranks = self.policy, self._config.trl.temperature, self._world.layout.data_parallel_size
-        packs = pack_groups(self._groups_to_run(batch, number), self._pack_length, ranks)[
-            self._world.data_parallel_rank :: ranks
-        ]
-        passes = [make_pass(pack, policy.hardware.device, step - 1, self._config.pad_to_multiple_of) for pack in packs]
-        members = [rollout for rollout in batch.rollouts if rollout.minibatch == number]
-        tokens = sum(rollout.sampled_length for rollout in members if rollout.token_weight)
-        is_lagging = any(rollout.policy_version < step - 1 for rollout in batch.rollouts)
-        if self.reference:
-            with self.reference.in_place_of_policy():
-                for one in passes:
-                    one.reference_logprobs = policy.logprobs(replace(one.row, candidates=None), temperature)
-        if not is_first or self._has_dropout:
-            # Dropout's noise is no sampler mismatch, so that takes a pass without. For the metric, one row will do.
-            for one in passes if not is_first or self.objective.corrects(is_lagging) else passes[:1]:
-                scores = policy.scores(one.row, temperature)
-                self.objective.compare_with_sampler(one, scores, is_lagging, self._measure(one))
-                one.old_logprobs = None if is_first else scores.logprobs
-        return _Minibatch(passes, len(members) if tokens else 0, max(tokens, 1), is_lagging)
-
-    def _update_on(self, minibatch: _Minibatch, step: int) -> tuple[float, float | None]:
-        """The loss, and the gradient's norm unless the update was skipped."""
-        loss = torch.stack([self._backward(one, minibatch) for one in minibatch.passes]).sum().item()
-        means, controls = self._tally.collect(), self._config.objective
-        limits = {"early_stop_imp_ratio": "policy/ratio", "early_stop_kl": "policy/approx_kl"}
-        for key, name in limits.items():
-            if (limit := getattr(controls, key)) and (value := means.get(name) or 0) > limit:
+    def _apply_gradients(self, update: _Update, step: int) -> float | None:
+        """Returns the gradient's norm, unless the update is skipped."""
+        spec, means = self._spec, self.objective.tally.end_update()
+        for key, name in (("early_stop_imp_ratio", "policy/ratio"), ("early_stop_kl", "policy/approx_kl")):
+            limit, value = getattr(spec, key), means.get(name) or 0
+            if limit and value > limit:
                 log.warning(
                     f"Step {step}: an update is skipped, as {name} is {value:.3g} (`objective.{key}`: {limit})."
                 )
                 self.policy.zero_grad()
-                return loss, None
-        norm = self.optimizer.apply_gradients()
-        adaptive, kl = controls.adaptive_kl, means.get("policy/reference_kl")
-        if adaptive and norm is not None and kl is not None:
-            beta = self.objective.beta
-            self.set_beta(adapted_beta(beta, kl, minibatch.completions, adaptive.target, adaptive.horizon))
-        return loss, norm
+                return None
+        norm, kl = self.optimizer.apply_gradients(), means.get("policy/reference_kl")
+        if spec.adaptive_kl and norm is not None and kl is not None:
+            self.objective.beta = adapted_beta(self.objective.beta, kl, update.episodes, *spec.adaptive_kl)
+        return norm
 
-    def _backward(self, one: Pass, minibatch: _Minibatch) -> Tensor:
-        scores = self.policy(one.row, self._config.trl.temperature, bool(self._router_coefficient))
-        measure = self._measure(one)
-        if one.old_logprobs is None:
-            one.old_logprobs = scores.logprobs.detach()
-            if not self._has_dropout:
-                self.objective.compare_with_sampler(one, scores, minibatch.is_lagging, measure)
-        loss, balance = self.objective.loss(one, scores, minibatch.trained_tokens, measure), torch.zeros(())
-        if scores.router_loss is not None:
-            measure("aux_loss", scores.router_loss.expand_as(one.weights))
-            balance = self._router_coefficient * scores.router_loss * (one.weights > 0).sum() / minibatch.trained_tokens
-        (loss + balance / self._world.layout.context).backward()  # Each rank balances its own slice of a row.
-        return (loss + balance).detach()
+    def _prepare(self, minibatches: list[Minibatch]) -> list[_Update]:
+        """Pack the samples into rows, and measure all that must be known before the weights change."""
+        samples = [sample for minibatch in minibatches for sample in minibatch.samples]
+        is_off_policy = any(sample.is_off_policy.any() for sample in samples)
+        # With nothing to learn from, one sample still gives the step its entropy and its sampler gap.
+        idle = replace(samples[0], weights=0 * samples[0].weights)
+        ranks, device = self._world.layout.data_parallel_size, self.policy.hardware.device
 
-    def _measure(self, one: Pass) -> Measure:
-        return partial(self._tally.add, one.is_sampled)
+        updates: list[_Update] = []
+        for minibatch in [minibatch for minibatch in minibatches if _trained_tokens(minibatch)] or minibatches[:1]:
+            packs = pack_pieces(self._worth_running(minibatch.samples) or [[idle]], self._pack_length, ranks)
+            ours = packs[self._world.data_parallel_rank :: ranks]
+            batches = [make_micro_batch(pack, device, self._spec.pad_to_multiple_of) for pack in ours]
+            self._measure_reference(batches)
+            self._measure_policy(batches, is_off_policy, is_first_update=not updates)
+            tokens = _trained_tokens(minibatch)
+            updates.append(_Update(batches, minibatch.episodes if tokens else 0, max(tokens, 1), is_off_policy))
+        return updates
+
+    def _worth_running(self, samples: list[Sample]) -> list[Piece]:
+        """The samples by prompt, less those that have no gradient. They still count in the others' weights."""
+        judges_every_token = self._spec.early_stop_kl or self._spec.early_stop_imp_ratio
+        trained = (sample for sample in samples if sample.weights.any())
+        pieces = [list(alike) for _, alike in groupby(trained, key=lambda sample: (sample.group, sample.prompt))]
+        if self.objective.other_terms or judges_every_token:
+            return pieces
+        return [piece for piece in pieces if any(sample.advantages.any() for sample in piece)]
+
+    def _measure_reference(self, batches: list[MicroBatch]) -> None:
+        if self.reference:
+            with self.reference.in_place_of_policy():
+                for batch in batches:
+                    row = replace(batch.row, candidates=None)
+                    batch.reference_logprobs = self.policy.logprobs(row, self._temperature)
+
+    def _measure_policy(self, batches: list[MicroBatch], is_off_policy: bool, is_first_update: bool) -> None:
+        """The first update needs no pass for this, as its own forward pass still has the step's starting weights."""
+        if is_first_update and not self._has_dropout:
+            return
+        # Dropout's noise is no sampler mismatch, so that is measured without. For the metric alone, one row will do.
+        if is_first_update and not is_off_policy:
+            batches = batches[:1]
+        for batch in batches:
+            scores = self.policy.scores(batch.row, self._temperature)
+            self.objective.compare_with_sampler(batch, scores, is_off_policy)
+            if not is_first_update:
+                batch.old_logprobs = scores.logprobs
+
+    def resume_with_beta(self, beta: float | None) -> None:
+        """A checkpoint's weight of the KL term counts only if it is steered. Otherwise the config's does."""
+        if self._spec.adaptive_kl and beta:
+            self.objective.beta = beta
+
+    def rehearse(self, longest_prompt: int, groups: int, group_size: int, completion_length: int) -> None:
+        """Run the largest row that a step can have, now and not hours into the run. No weight changes."""
+        pack = fullest_pack(longest_prompt, groups, group_size, completion_length, self._pack_length)
+        row = make_micro_batch(pack, self.policy.hardware.device, self._spec.pad_to_multiple_of).row
+        with naming_lack_of_memory(f"trying the largest possible row, of {len(row.ids):,} tokens", LESS_MEMORY):
+            with self.optimizer.memory_reserved(), self.policy.learning():
+                for _ in range(2):  # The second runs with the first one's gradients held, as in a step.
+                    self.policy(row, self._temperature).logprobs.sum().backward()
+            self.policy.zero_grad()
+
+
+def _trained_tokens(minibatch: Minibatch) -> int:
+    return sum(int((sample.weights > 0).sum()) for sample in minibatch.samples)

@@ -1,69 +1,130 @@
-"""The loss of one pass, as the config composes it. docs/algorithms.md has the formulas."""
+"""The loss: a policy term for each token, and any other terms that the config turns on.
 
+To add a loss, write its formula in `algorithm/loss.py`, and give it a case in `_policy_loss`. docs/extending.md
+has the steps, and docs/algorithms.md the mathematics.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from rlcli.algorithm import loss
 from rlcli.algorithm.correction import sampler_correction
-from rlcli.config.schema import Config
+from rlcli.algorithm.loss import cispo_loss, clipped_policy_loss, kl_estimate, policy_ratio, sapo_loss, sequence_ratio
+from rlcli.config.specs import LossSpec
 from rlcli.models.head import TokenScores
-from rlcli.training.passes import Pass
+from rlcli.parallel.world import World
+from rlcli.training.micro_batch import MicroBatch
+from rlcli.types import Metrics
 
-Measure = Callable[[str, Tensor], None]  # Takes a metric's name, and its value for each token.
+Term = Callable[[MicroBatch, TokenScores, int], Tensor]
 
 
 class Objective:
-    def __init__(self, config: Config) -> None:
-        self.beta = config.trl.beta
-        self._settings = config.trl
-        self._corrects_all = bool(config.trl.use_vllm) and config.corrects_sampler
+    def __init__(self, spec: LossSpec, router_coefficient: float, world: World) -> None:
+        self.beta = spec.beta
+        self.router_coefficient = router_coefficient
+        self.tally = TokenTally(world)
+        self._spec = spec
+        self._context_size = world.layout.context
+        # These teach something even where every advantage is 0, so with any of them the learner skips no sample.
+        weighted: list[tuple[float, Term]] = [
+            (spec.beta, self._kl_penalty),
+            (spec.entropy_coef, self._entropy_bonus),
+            (router_coefficient, self._router_loss),
+        ]
+        self.other_terms = [term for weight, term in weighted if weight]
 
-    def corrects(self, is_lagging: bool) -> bool:
-        return self._corrects_all or is_lagging
+    def loss(self, batch: MicroBatch, scores: TokenScores, trained_tokens: int) -> Tensor:
+        """This micro-batch's part of the loss. `trained_tokens` counts the whole update, on all processes."""
+        token_losses = self._policy_loss(batch, scores) * batch.correction
+        loss = (token_losses * batch.weights).sum()
+        for term in self.other_terms:
+            loss = loss + term(batch, scores, trained_tokens)
+        return loss
 
-    def compare_with_sampler(self, one: Pass, scores: TokenScores, is_lagging: bool, measure: Measure) -> None:
-        settings, log_ratio = self._settings, scores.candidate_logprobs.detach() - one.sampler_logprobs
-        measure("sampler/logprob_gap", log_ratio.abs())
-        if self.corrects(is_lagging):
-            log_ratio = log_ratio if self._corrects_all else log_ratio.where(one.is_stale, 0.0)
-            bounds = settings.vllm_importance_sampling_clip_min, settings.vllm_importance_sampling_clip_max
-            correction = sampler_correction(log_ratio, one.rollout_of, settings.vllm_importance_sampling_mode, *bounds)
-            one.correction = correction
-            measure("sampling/importance_sampling_ratio/mean", correction)
-            measure("sampler/signal_lost", (1 - correction).clamp(min=0))
+    def _policy_loss(self, batch: MicroBatch, scores: TokenScores) -> Tensor:
+        assert batch.old_logprobs is not None
+        spec, logprobs, advantages = self._spec, scores.logprobs, batch.advantages
+        ratio = policy_ratio(logprobs, batch.old_logprobs)
+        self.tally.add("entropy", scores.entropy, batch)
+        self.tally.add("policy/ratio", ratio, batch)
+        self.tally.add("policy/approx_kl", kl_estimate(batch.old_logprobs, logprobs), batch)
+        if spec.importance_sampling_level == "sequence":
+            ratio = sequence_ratio(logprobs, batch.old_logprobs, batch.sample_of, batch.is_sampled)
 
-    def loss(self, one: Pass, scores: TokenScores, trained_tokens: int, measure: Measure) -> Tensor:
-        """`trained_tokens` counts the whole update, on all processes."""
-        assert one.old_logprobs is not None
-        settings, logprobs = self._settings, scores.logprobs
-        ratio = loss.policy_ratio(logprobs, one.old_logprobs)
-        measure("entropy", scores.entropy)
-        measure("policy/ratio", ratio)
-        measure("policy/approx_kl", loss.kl_estimate(one.old_logprobs, logprobs))
+        match spec.loss_type:
+            case "dapo" | "grpo" | "dr_grpo" | "bnpo":  # These differ only in the weights of their tokens.
+                losses = clipped_policy_loss(ratio, advantages, spec.epsilon, spec.upper_epsilon)
+                self.tally.add("clip_ratio/region_mean", losses > -ratio * advantages, batch)
+                return losses
+            case "cispo":
+                self.tally.add("cispo_clip_ratio", (ratio > spec.upper_epsilon) & (advantages > 0), batch)
+                return cispo_loss(ratio, logprobs, advantages, spec.upper_epsilon)
+            case "sapo":
+                return sapo_loss(ratio, advantages, spec.sapo_temperature_pos, spec.sapo_temperature_neg)
 
-        token_loss = self._policy_term(one, logprobs, ratio, measure) * one.correction
-        if one.reference_logprobs is not None:
-            kl = loss.kl_estimate(logprobs, one.reference_logprobs)
-            measure("policy/reference_kl", kl)
-            kl = kl * ratio if settings.use_bias_correction_kl else kl
-            measure("kl", kl)
-            token_loss = token_loss + self.beta * kl
-        total = (token_loss * one.weights).sum()
-        if settings.entropy_coef:
-            total = total - settings.entropy_coef * scores.entropy.where(one.weights > 0, 0.0).sum() / trained_tokens
-        return total
+    def _kl_penalty(self, batch: MicroBatch, scores: TokenScores, trained_tokens: int) -> Tensor:
+        assert batch.reference_logprobs is not None and batch.old_logprobs is not None
+        kl = kl_estimate(scores.logprobs, batch.reference_logprobs)
+        self.tally.add("policy/reference_kl", kl, batch)
+        if self._spec.use_bias_correction_kl:
+            kl = kl * policy_ratio(scores.logprobs, batch.old_logprobs)
+        self.tally.add("kl", kl, batch)
+        return self.beta * (kl * batch.weights).sum()
 
-    def _policy_term(self, one: Pass, logprobs: Tensor, ratio: Tensor, measure: Measure) -> Tensor:
-        assert one.old_logprobs is not None
-        settings, advantages = self._settings, one.advantages
-        if settings.importance_sampling_level == "sequence":
-            ratio = loss.sequence_ratio(logprobs, one.old_logprobs, one.rollout_of, one.is_sampled)
-        if settings.loss_type == "sapo":
-            return loss.sapo_loss(ratio, advantages, settings.sapo_temperature_pos, settings.sapo_temperature_neg)
-        if settings.loss_type == "cispo":
-            measure("cispo_clip_ratio", (ratio > settings.upper_epsilon) & (advantages > 0))
-            return loss.cispo_loss(ratio, logprobs, advantages, settings.upper_epsilon)
-        token_loss = loss.clipped_policy_loss(ratio, advantages, settings.epsilon, settings.upper_epsilon)
-        measure("clip_ratio/region_mean", token_loss > -ratio * advantages)
-        return token_loss
+    def _entropy_bonus(self, batch: MicroBatch, scores: TokenScores, trained_tokens: int) -> Tensor:
+        return -self._spec.entropy_coef * scores.entropy.where(batch.weights > 0, 0.0).sum() / trained_tokens
+
+    def _router_loss(self, batch: MicroBatch, scores: TokenScores, trained_tokens: int) -> Tensor:
+        assert scores.router_loss is not None
+        self.tally.add("aux_loss", scores.router_loss.expand_as(batch.weights), batch)
+        loss = self.router_coefficient * scores.router_loss * (batch.weights > 0).sum() / trained_tokens
+        # Ranks that share a row each balance their own slice of it, so their gradients must average, not add.
+        return loss.detach() + (loss - loss.detach()) / self._context_size
+
+    def compare_with_sampler(self, batch: MicroBatch, scores: TokenScores, corrects: bool) -> None:
+        """Measure how far the sampler's log-probs are from the trainer's, and set the off-policy correction."""
+        log_ratio = scores.candidate_logprobs.detach() - batch.sampler_logprobs
+        self.tally.add("sampler/logprob_gap", log_ratio.abs(), batch)
+        if corrects:
+            log_ratio, spec = log_ratio.where(batch.is_off_policy, 0.0), self._spec
+            correction = sampler_correction(log_ratio, batch.sample_of, spec.correction_mode, *spec.correction_bounds)
+            self.tally.add("sampling/importance_sampling_ratio/mean", correction, batch)
+            self.tally.add("sampler/signal_lost", (1 - correction).clamp(min=0), batch)
+            batch.correction = correction
+
+
+class TokenTally:
+    """Means over the sampled tokens of a step, on all processes."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._recent: dict[str, Tensor] = {}  # A sum and a count each, on the device until they are needed.
+        self._totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+
+    def add(self, name: str, values: Tensor, batch: MicroBatch) -> None:
+        """NaN values are left out."""
+        values = values.detach().float()
+        counts = batch.is_sampled & ~values.isnan()
+        self._recent[name] = self._recent.get(name, 0) + torch.stack([values.where(counts, 0.0).sum(), counts.sum()])
+
+    def end_update(self) -> Metrics:
+        """The means of what all processes have added since the last update."""
+        recent: dict[str, Tensor] = {}
+        for theirs in self._world.gather({name: pair.cpu().double() for name, pair in self._recent.items()}):
+            for name, pair in theirs.items():
+                recent[name] = recent.get(name, 0) + pair
+                self._totals[name] += pair
+        self._recent = {}
+        return _means(recent)
+
+    def end_step(self) -> Metrics:
+        means = _means(self._totals)
+        self._totals.clear()
+        return means
+
+
+def _means(pairs: dict[str, Tensor]) -> Metrics:
+    return {name: (total / count).item() for name, (total, count) in pairs.items() if count}

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
 
-from rlcli.config.schedule import Schedule
-from rlcli.config.schema import Config
+from rlcli.config.specs import OptimizerSpec, Schedule
 from rlcli.models.policy import Policy
 from rlcli.parallel.sharding import local
 from rlcli.system.errors import RunError, UserError, first_line
@@ -24,17 +23,17 @@ MAX_SKIPS_IN_A_ROW = 5
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, config: Config, plan: Schedule) -> None:
+    def __init__(self, policy: Policy, spec: OptimizerSpec, schedule: Schedule) -> None:
         self.parameters = policy.trained_parameters()
-        self.learning_rate = config.learning_rate
+        self.learning_rate = spec.learning_rate
         self._world = policy.world
-        self._max_norm = config.max_grad_norm
+        self._max_norm = spec.max_grad_norm
         self._skips_in_a_row = 0
-        self._optimizer = _torch_optimizer(list(self.parameters.values()), config)
-        self._schedule = learning_rate_schedule(config, plan)
+        self._optimizer = _torch_optimizer(list(self.parameters.values()), spec)
+        self._learning_rates = learning_rate_schedule(spec, schedule)
 
     def set_rate_for(self, step: int) -> None:
-        self.learning_rate = self._schedule(step)
+        self.learning_rate = self._learning_rates(step)
         for group in self._optimizer.param_groups:
             group["lr"] = self.learning_rate
 
@@ -91,35 +90,35 @@ class Optimizer:
             self._optimizer.state[self.parameters[name]][slot] = value
 
 
-def _torch_optimizer(parameters: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
+def _torch_optimizer(parameters: list[nn.Parameter], spec: OptimizerSpec) -> torch.optim.Optimizer:
     # Vectors are biases and norms, which are not decayed.
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": spec.weight_decay},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]] or groups[:1]
-    rate = config.learning_rate
-    match config.optimizer:
+    rate = spec.learning_rate
+    match spec.optimizer:
         case "sgd":
             return torch.optim.SGD(groups, lr=rate)
         case "adafactor":
             return WholeTensorAdafactor(groups, {"lr": rate})
         case "adamw_torch" | "adamw_torch_fused":
-            betas = (config.adam_beta1, config.adam_beta2)
-            fused = config.optimizer == "adamw_torch_fused" or None
-            return torch.optim.AdamW(groups, lr=rate, betas=betas, eps=config.adam_epsilon, fused=fused)
+            betas = (spec.adam_beta1, spec.adam_beta2)
+            fused = spec.optimizer == "adamw_torch_fused" or None
+            return torch.optim.AdamW(groups, lr=rate, betas=betas, eps=spec.adam_epsilon, fused=fused)
 
 
-def learning_rate_schedule(config: Config, plan: Schedule) -> Callable[[int], float]:
+def learning_rate_schedule(spec: OptimizerSpec, schedule: Schedule) -> Callable[[int], float]:
     """The learning rate of each step, from 1. As a pure function it has no state for a checkpoint to keep."""
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=config.learning_rate)
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=spec.learning_rate)
     try:
         with warnings.catch_warnings(action="ignore"):
-            arguments = plan.warmup_steps, plan.steps, config.lr_scheduler_kwargs
-            [factor] = get_scheduler(config.lr_scheduler, stand_in, *arguments).lr_lambdas
+            arguments = schedule.warmup_steps, schedule.steps, spec.lr_scheduler_kwargs
+            [factor] = get_scheduler(spec.lr_scheduler, stand_in, *arguments).lr_lambdas
     except (TypeError, ValueError) as error:
         raise UserError(
-            f"`lr_scheduler_kwargs` do not fit `{config.lr_scheduler}`: {first_line(error)}. "
+            f"`lr_scheduler_kwargs` do not fit `{spec.lr_scheduler}`: {first_line(error)}. "
             "See that schedule in transformers' documentation."
         ) from None
-    return lambda step: config.learning_rate * float(factor(step - 1))
+    return lambda step: spec.learning_rate * float(factor(step - 1))

@@ -1,79 +1,86 @@
-"""Cut a step's groups into packs, each of which is one forward pass. Nothing is padded, cut or dropped."""
+"""Cut an update's samples into packs, each of which is one forward pass. Nothing is padded, cut or dropped."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
-from rlcli.config.sections import TrlConfig
-from rlcli.types import Group, Prompt, Rollout
+import numpy as np
 
-Pack = list[Group]
+from rlcli.types import ModelInput, Sample
+
+Piece = list[Sample]  # Samples with the same prompt, which is computed once for all of them.
+Pack = list[Piece]
 
 # Attending to this many keys costs a token about as much as the rest of the model: 6 x a typical hidden size.
 KEYS_PER_TOKEN_COST = 12_000
 
 
-def row_length(group: Group) -> int:
-    return len(group.prompt.ids) + sum(len(rollout.ids) - 1 for rollout in group.rollouts)
+def row_length(piece: Piece) -> int:
+    """A sample's last token predicts nothing, so it takes no place in the row."""
+    return len(piece[0].prompt.ids) + sum(len(sample.ids) - 1 for sample in piece)
 
 
-def cost(group: Group) -> float:
-    prompt, lengths = len(group.prompt.ids), [len(rollout.ids) for rollout in group.rollouts]
+def cost(piece: Piece) -> float:
+    prompt, lengths = len(piece[0].prompt.ids), [len(sample.ids) for sample in piece]
     pairs = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in lengths)
-    return row_length(group) + pairs / KEYS_PER_TOKEN_COST
+    return row_length(piece) + pairs / KEYS_PER_TOKEN_COST
 
 
-def pack_groups(groups: Sequence[Group], budget: int, ranks: int = 1) -> list[Pack]:
-    """Packs of similar cost, dearest first. Their number is a multiple of `ranks`, so some may be empty.
+def pack_pieces(pieces: Sequence[Piece], budget: int, ranks: int = 1) -> list[Pack]:
+    """Packs of similar cost, the costliest first. Their number is a multiple of `ranks`, so some may be empty.
 
-    A pack exceeds the budget only if it is a single rollout that does.
+    A pack exceeds the budget only if it is a single sample that does.
     """
-    pieces = _halve_for_idle_ranks([piece for group in groups for piece in _split(group, budget)], ranks)
-    pieces.sort(key=cost, reverse=True)
-    fewest = sum(min(1, row_length(piece) / max(budget, 1)) for piece in pieces)
+    parts = _halve_for_idle_ranks([part for piece in pieces for part in _split(piece, budget)], ranks)
+    parts.sort(key=cost, reverse=True)
+    fewest = sum(min(1, row_length(part) / max(budget, 1)) for part in parts)
     count = ranks * max(1, math.ceil(round(fewest, 9) / ranks))
-    while (packs := _deal(pieces, count, budget)) is None:
+    while (packs := _deal(parts, count, budget)) is None:
         count += ranks
     return sorted(packs, key=lambda pack: sum(map(cost, pack)), reverse=True)
 
 
-def fullest_pack(longest_prompt: int, prompts: int, settings: TrlConfig, budget: int) -> Pack:
-    """Made-up groups that take as much memory as any pack of a step can."""
-    prompt, limit = Prompt([0] * longest_prompt, ""), settings.max_completion_length
+def blank_sample(prompt_length: int, length: int) -> Sample:
+    """One of no weight."""
+    zeros, never = np.zeros(length, dtype=np.float32), np.zeros(length, dtype=bool)
+    return Sample(ModelInput([0] * prompt_length), [0] * length, 0, never, zeros, zeros, zeros, never)
+
+
+def fullest_pack(prompt_length: int, groups: int, group_size: int, completion_length: int, budget: int) -> Pack:
+    """Made-up samples that take as much memory as any pack of a step can."""
     pack: Pack = []
-    room = max(budget, longest_prompt + limit - 1)
-    while room >= longest_prompt and len(pack) < prompts:
-        pack.append(Group(prompt, []))
-        room -= longest_prompt
-        while not pack[-1].rollouts or (room and len(pack[-1].rollouts) < settings.num_generations):
-            length = min(limit, room + 1)
-            pack[-1].rollouts.append(Rollout([0] * length, None, "length"))
+    room = max(budget, prompt_length + completion_length - 1)
+    while room >= prompt_length and len(pack) < groups:
+        piece: Piece = []
+        pack.append(piece)
+        room -= prompt_length
+        while not piece or (room and len(piece) < group_size):
+            length = min(completion_length, room + 1)
+            piece.append(blank_sample(prompt_length, length))
             room -= length - 1
     return pack
 
 
-def _split(group: Group, budget: int) -> Iterator[Group]:
-    """A group that is too big for one row becomes several, each with the prompt."""
-    piece = replace(group, rollouts=[])
-    for rollout in group.rollouts:
-        if piece.rollouts and row_length(piece) + len(rollout.ids) - 1 > budget:
-            yield piece
-            piece = replace(group, rollouts=[])
-        piece.rollouts.append(rollout)
-    if piece.rollouts:
-        yield piece
+def _split(piece: Piece, budget: int) -> Iterator[Piece]:
+    """A piece that is too big for one row becomes several, each with the prompt."""
+    part: Piece = []
+    for sample in piece:
+        if part and row_length([*part, sample]) > budget:
+            yield part
+            part = []
+        part.append(sample)
+    yield part
 
 
-def _halve_for_idle_ranks(pieces: list[Group], ranks: int) -> list[Group]:
+def _halve_for_idle_ranks(pieces: list[Piece], ranks: int) -> list[Piece]:
     """Repeating a prompt is free on a rank that would otherwise wait."""
-    while len(pieces) % ranks and (divisible := [i for i, piece in enumerate(pieces) if len(piece.rollouts) > 1]):
-        dearest = pieces.pop(max(divisible, key=lambda index: cost(pieces[index])))
-        by_length = sorted(dearest.rollouts, key=lambda rollout: len(rollout.ids))
-        pieces += [replace(dearest, rollouts=by_length[start::2]) for start in (0, 1)]
+    while len(pieces) % ranks and (divisible := [index for index, piece in enumerate(pieces) if len(piece) > 1]):
+        costliest = pieces.pop(max(divisible, key=lambda index: cost(pieces[index])))
+        by_length = sorted(costliest, key=lambda sample: len(sample.ids))
+        pieces += [by_length[0::2], by_length[1::2]]
     return pieces
 
 
-def _deal(pieces: Sequence[Group], count: int, budget: int) -> list[Pack] | None:
+def _deal(pieces: Sequence[Piece], count: int, budget: int) -> list[Pack] | None:
     """Give each piece to the cheapest pack that has room for it, or None if one finds no room."""
     packs: list[Pack] = [[] for _ in range(count)]
     lengths, costs = [0] * count, [0.0] * count

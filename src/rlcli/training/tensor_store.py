@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from rlcli.models.policy import Policy
 from rlcli.system.errors import UserError, first_line
 from rlcli.training.learner import Learner
 
@@ -14,15 +15,17 @@ from rlcli.training.learner import Learner
 class TensorStore:
     """Keys are `weights/<parameter>`, `reference/<parameter>` and `optimizer/<parameter>/<slot>`."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._optimizer = learner.optimizer
-        self._reference = learner.reference.weights if learner.reference else {}
-        self._world = learner.policy.world
+    def __init__(self, policy: Policy, learner: Learner | None) -> None:
+        """Without a learner it can only load weights."""
+        self._parameters = policy.trained_parameters()
+        self._optimizer = learner.optimizer if learner else None
+        self._reference = learner.reference.weights if learner and learner.reference else {}
+        self._world = policy.world
 
     def save(self, folder: Path, with_optimizer: bool) -> str | None:
         """Returns why it failed, if it did. All processes learn of a failure, and can go on together."""
         tensors = self._weights() | {f"reference/{name}": tensor for name, tensor in self._reference.items()}
-        if with_optimizer:
+        if self._optimizer and with_optimizer:
             tensors |= {f"optimizer/{name}/{slot}": value for (name, slot), value in self._optimizer.state().items()}
         try:
             self._run(dcp.save, tensors, folder)
@@ -40,14 +43,15 @@ class TensorStore:
         tensors |= {key: t for name, t in self._reference.items() if (key := f"reference/{name}") in stored}
         slots: dict[tuple[str, str], Tensor] = {}
         for key, entry in stored.items():
-            if with_optimizer and key.startswith("optimizer/"):
+            if self._optimizer and with_optimizer and key.startswith("optimizer/"):
                 _, name, slot = key.split("/")
                 tensors[key] = slots[name, slot] = self._optimizer.blank_state(name, entry.size, entry.properties.dtype)
         self._run(dcp.load, tensors, folder)
-        self._optimizer.load_state(slots)
+        if self._optimizer:
+            self._optimizer.load_state(slots)
 
     def _weights(self) -> dict[str, Tensor]:
-        return {f"weights/{name}": parameter.detach() for name, parameter in self._optimizer.parameters.items()}
+        return {f"weights/{name}": parameter.detach() for name, parameter in self._parameters.items()}
 
     def _run(self, operation: Any, tensors: dict[str, Tensor], folder: Path) -> None:
         with warnings.catch_warnings(action="ignore"):  # It warns when there is only one process.

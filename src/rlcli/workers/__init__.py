@@ -1,1 +1,1 @@
-"""Run the user's code where it can hang or crash without taking the run with it."""
+"""The one host for users' code: processes in which it can hang or crash without taking the run with it."""

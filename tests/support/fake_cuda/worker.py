@@ -12,18 +12,15 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlcli.algorithm import loss
-from rlcli.config.schedule import make_schedule
+from rlcli.config.resolve import model_spec
 from rlcli.models import kernels, loading
 from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.lora import add_adapter
 from rlcli.models.policy import Policy
-from rlcli.sampling.builtin.batch import BuiltinSampler
-from rlcli.sampling.protocol import Request
-from rlcli.training.learner import Learner
+from rlcli.training import objective
 from rlcli.training.optimizer import Optimizer
-from rlcli.types import Batch, Group, Prompt, Rollout
-from tests.support.batches import make_config
+from rlcli.types import Batch, Group, Task
+from tests.support.batches import make_config, make_episode, make_learner, make_sampler, minibatches_of, requests_for
 from tests.support.fake_cuda.mode import FakeGpu, fake_cuda
 
 DEVICE = torch.device("cuda", 0)
@@ -35,7 +32,7 @@ def skeleton(model_settings, config):
         model.set_attn_implementation(IMPLEMENTATION)
         if config.gradient_checkpointing:
             loading._enable_checkpointing(model)
-        return add_adapter(model, config, with_weights=False) if config.adapter else model
+        return add_adapter(model, model_spec(config), with_weights=False) if config.adapter else model
 
 
 def put_on_device(model, dtype):
@@ -52,45 +49,40 @@ def put_on_device(model, dtype):
 
 
 def longest_batch(config, prompt_length):
-    length, groups = config.trl.max_completion_length, []
-    for _ in range(config.prompts_per_step):
-        rollouts = [
-            Rollout([3] * length, [-1.0] * length, "length", advantage=number - 0.5, token_weight=1e-3)
-            for number in range(config.trl.num_generations)
-        ]
-        for number, rollout in enumerate(rollouts):
-            rollout.minibatch = number % config.objective.n_minibatches
-        groups.append(Group(Prompt([2] * prompt_length, ""), rollouts, has_signal=True))
-    return Batch(groups)
+    length, size = config.trl.max_completion_length, config.trl.num_generations
+    episodes = [
+        make_episode([2] * prompt_length, [3] * length, "stop", [-1.0] * length, advantage=n - 0.5) for n in range(size)
+    ]
+    return Batch([Group(Task(""), episodes)] * config.prompts_per_step)
 
 
 def run(model, keys, prompt_length):
     config = make_config(**keys)
     hardware = FakeGpu(DEVICE, torch.float32 if config.bf16 is False else torch.bfloat16)
     kernel = kernels.available_kernels(hardware, config.flash_attention is not False)[0]
-    model = skeleton(model, config)
+    model, minibatches = skeleton(model, config), minibatches_of(longest_batch(config, prompt_length), config)
     with fake_cuda() as allocations:
         put_on_device(model, hardware.dtype)
         policy = Policy(model, hardware, kernel)
-        learner = Learner(
-            policy, Optimizer(policy, config, make_schedule(config, rows=100)), config, config.pack_length
-        )
+        learner = make_learner(config, policy=policy)
         for parameter in policy.trained_parameters().values():  # As after the first row of a step.
             parameter.grad = torch.zeros_like(parameter)
         with learner.optimizer.memory_reserved(), mock.patch.object(Optimizer, "apply_gradients", lambda _: 1.0):
-            learner.update(longest_batch(config, prompt_length), step=1)
+            learner.update(minibatches, step=1)
         learner.optimizer.apply_gradients()
         update_peak, allocations.peak = allocations.peak, allocations.held
 
         # The sampler sets its cache aside for the longest completions, so a few tokens show its peak.
-        decoder = SimpleNamespace(has_ended=lambda ids: len(ids) == 2)
-        request = Request([2] * prompt_length, config.trl.num_generations, seed=0)
-        BuiltinSampler(policy, config.trl, decoder, wave_bytes=2**40).sample([request] * config.prompts_per_step)
+        decoder = SimpleNamespace(has_ended=lambda ids: len(ids) == 2, stop_reason=lambda _: "stop")
+        groups = [
+            requests_for([2] * prompt_length, config.trl.num_generations, n) for n in range(config.prompts_per_step)
+        ]
+        make_sampler(policy, config, decoder, budget=2**40).sample([request for group in groups for request in group])
         return {"update": update_peak, "sampling": allocations.peak}
 
 
-def with_a_cpu_tensor_in_the_loss(ratio=loss.policy_ratio):
-    return mock.patch.object(loss, "policy_ratio", lambda new, old: ratio(new, old) * torch.ones(len(new)))
+def with_a_cpu_tensor_in_the_loss(ratio=objective.policy_ratio):
+    return mock.patch.object(objective, "policy_ratio", lambda new, old: ratio(new, old) * torch.ones(len(new)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from rlcli.planning.gpus import Gpu
 from rlcli.planning.plan import gigabytes
 from rlcli.sampling.vllm.installation import importable_version, installed_version
-from rlcli.sampling.vllm.scratch import SHARED_MEMORY
+from rlcli.sampling.vllm.transfer import SHARED_MEMORY
 
 PACKAGES = ("rlcli", "torch", "transformers", "trl", "peft", "triton", "flash-attn", "bitsandbytes")
 

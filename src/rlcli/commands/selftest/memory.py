@@ -2,12 +2,13 @@
 
 import torch
 
-from rlcli.commands.build import open_trainer
 from rlcli.commands.devices import describe_run, plan_run
 from rlcli.commands.selftest.project import PROMPT_LENGTH, Project, require
 from rlcli.commands.selftest.runs import require_learning, with_vllm
-from rlcli.config.layout import Layout
+from rlcli.commands.train import open_trainer
+from rlcli.config.resolve import model_spec
 from rlcli.config.schema import Config
+from rlcli.config.specs import Layout
 from rlcli.models.loading import load_model_config
 from rlcli.planning import gpus
 from rlcli.planning.memory import CUDA_CONTEXT
@@ -48,7 +49,8 @@ def check_vllm_sleep(project: Project) -> str:
 
 
 def _plan(config: Config) -> DevicePlan:
-    size, here = measure_model(config, load_model_config(config)), gpus.visible_gpus()
+    model = model_spec(config)
+    size, here = measure_model(model, load_model_config(model)), gpus.visible_gpus()
     return plan_run(describe_run(config, size, Layout(), here, PROMPT_LENGTH), here)
 
 

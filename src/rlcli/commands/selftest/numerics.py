@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from rlcli.commands.selftest.project import VOCABULARY, Project, require
+from rlcli.config.resolve import model_spec
 from rlcli.models.attention import LayerOptions
 from rlcli.models.hardware import Hardware, select_hardware
 from rlcli.models.kernels import Kernel, Sequences, available_kernels
@@ -24,7 +25,7 @@ HEADS, KEY_HEADS, HEAD_SIZE, SCALE = 4, 2, 64, 0.125
 
 def check_attention(project: Project) -> str:
     project.create()
-    hardware = select_hardware(project.config())
+    hardware = select_hardware(model_spec(project.config()))
     errors = {
         kernel.__name__.removesuffix("_kernel"): max(_kernel_error(kernel, hardware, window) for window in (None, 7))
         for kernel in available_kernels(hardware, allow_flash=True)
@@ -66,16 +67,16 @@ def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
 def check_bfloat16(project: Project) -> str:
     """A packed row with a shared prompt, against transformers on one whole sequence at a time."""
     project.create()
-    config = project.config()
-    hardware = select_hardware(config)
+    model = model_spec(project.config())
+    hardware = select_hardware(model)
     prompt, *completions = (torch.randint(VOCABULARY, (length,)).tolist() for length in (40, 150, 3, 60))
 
-    policy = load_policy(config, VOCABULARY, hardware, World())
+    policy = load_policy(model, VOCABULARY, hardware, World())
     with policy.learning():
         logprobs = policy(build_row([Segment(prompt, completions)], hardware.device), 1.0).logprobs
         logprobs.sum().backward()
 
-    plain = AutoModelForCausalLM.from_pretrained(config.base_model, attn_implementation="eager", dtype=torch.float32)
+    plain = AutoModelForCausalLM.from_pretrained(model.source, attn_implementation="eager", dtype=torch.float32)
     pieces = []
     for completion in completions:
         logits = plain(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]

@@ -10,11 +10,11 @@ from tempfile import NamedTemporaryFile
 
 import ray
 
+from rlcli.config.resolve import model_spec, output_spec, server_spec
 from rlcli.config.schema import Config
 from rlcli.launch.cluster.placement import PlacedProcess, Placement
 from rlcli.launch.cluster.supervising import supervise
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.addresses import model_name
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.system.errors import UserError
 
@@ -36,7 +36,7 @@ def attempt(config: Config, placement: Placement) -> None:
 
 
 def _check_sight(config: Config, placement: Placement) -> None:
-    paths = {key: found for key, path in config.input_paths.items() if (found := config.find(path))}
+    paths = output_spec(config).inputs
     with NamedTemporaryFile(dir=config.output_dir, prefix=".") as marker:
         deadline = time.monotonic() + SIGHT_SECONDS
         for key, path in ({"output_dir": Path(marker.name)} | paths).items():
@@ -53,12 +53,12 @@ def _check_sight(config: Config, placement: Placement) -> None:
 def _start_server(config: Config, placement: Placement, number: int) -> ServerRecord:
     worker, place = placement.servers[number], placement.servers[number].location
     file = Path(config.output_dir, f"vllm-{number}.log" if number else "vllm.log")
-    listing = ServerRecord(
+    record = ServerRecord(
         place.address, place.free_port, is_shared=False, log=str(file), token=secrets.token_urlsafe(32)
     )
-    variables = _variables(placement, worker) | {"RANK": "0"}
-    ray.get(worker.actor.start.remote(config, variables, replace(listing, model=model_name(config))))
-    return replace(listing, gpus=[f"{place.node}/{gpu}" for gpu in place.gpus])  # Apart from any trainer's.
+    name, variables = server_spec(config, model_spec(config)).model_name, _variables(placement, worker) | {"RANK": "0"}
+    ray.get(worker.actor.start.remote(config, variables, replace(record, model=name)))
+    return replace(record, gpus=[f"{place.node}/{gpu}" for gpu in place.gpus])  # Apart from any trainer's.
 
 
 def _start_trainer(
@@ -73,7 +73,7 @@ def _start_trainer(
         "LOCAL_WORLD_SIZE": len(neighbours),
         "MASTER_ADDR": leader.address,
         "MASTER_PORT": leader.free_port,
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu for one in neighbours for gpu in one.location.gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu for neighbour in neighbours for gpu in neighbour.location.gpus),
     }
     variables = {name: str(value) for name, value in like_torchrun.items()} | registry.as_environment(servers)
     started: ray.ObjectRef[None] = worker.actor.start.remote(config, _variables(placement, worker) | variables)

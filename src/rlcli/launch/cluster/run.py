@@ -15,13 +15,16 @@ from ray.exceptions import RayError
 from rich.console import Console
 
 from rlcli.config.layout import make_layout
+from rlcli.config.overrides import with_settings
+from rlcli.config.resolve import model_spec, output_spec, server_spec
 from rlcli.config.schema import Config
 from rlcli.launch.cluster.attempt import attempt
 from rlcli.launch.cluster.placement import LOSSES, placed
 from rlcli.launch.cluster.shipping import pack_code
+from rlcli.reporting.logs import RESOLVED_CONFIG
 from rlcli.reporting.terminal import showing_notes
 from rlcli.sampling.vllm.installation import find_executable
-from rlcli.storage.run_folder import RESOLVED_CONFIG, RunFolder, claim_folder
+from rlcli.storage.run_folder import claim_folder, is_in_use
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, ServerLost, UserError, WorkerLost, first_line
 
@@ -32,11 +35,12 @@ RELEASE_SECONDS = 60  # For a lost leader to let go of the output folder.
 
 def launch(config: Config, processes: int) -> None:
     make_layout(config, processes)
-    if "runtime_resources" in Path(config.output_dir).expanduser().absolute().parts:  # Under `ray job submit`.
+    output = output_spec(config)
+    folder = output.folder.absolute()
+    if "runtime_resources" in folder.parts:  # Under `ray job submit`.
         raise UserError("`output_dir` is in Ray's copy of the working directory, which Ray deletes. Give a full path.")
-    with claim_folder(config) as folder:  # Only to make it, and to refuse it early if it is in use.
-        paths = {"output_dir": str(folder.path.absolute()), "search_paths": list(map(str, config.folders))}
-    config = config.model_copy(update=paths)
+    with claim_folder(output):  # Only to make it, and to refuse it early if it is in use.
+        config = with_settings(config, {"output_dir": str(folder), "search_paths": list(map(str, config.folders))})
     with interrupts.handling(), showing_notes(Console()), _connected(config):
         gpus = ray.cluster_resources().get("GPU", 0)
         _run(_fitted_to_cluster(config, processes, gpus), processes, folder)
@@ -73,16 +77,14 @@ def _join(code: Path) -> None:
 def _fitted_to_cluster(config: Config, processes: int, gpus: float) -> Config:
     """The defaults that depend on hardware go by the cluster's, not by this machine's."""
     use_gpu = bool(gpus) if config.ray.use_gpu is None else config.ray.use_gpu
-    trl = config.trl
-    use_vllm = trl.use_vllm
+    use_vllm = config.trl.use_vllm
     if use_vllm is None:
-        use_vllm = bool(config.vllm.servers or config.ray.vllm_servers > 1 or (use_gpu and find_executable(config)))
+        is_at_hand = use_gpu and find_executable(server_spec(config, model_spec(config)))
+        use_vllm = bool(config.vllm.servers or config.ray.vllm_servers > 1 or is_at_hand)
     if use_vllm and use_gpu and _has_only_trainers_gpus(config, processes, gpus):
         # The first trainer plans the shared GPUs, as it does without Ray, and may find that vLLM does not fit.
-        trl = trl.model_copy(update={"vllm_mode": "colocate"})
-    else:
-        trl = trl.model_copy(update={"use_vllm": use_vllm})
-    return config.model_copy(update={"ray": config.ray.model_copy(update={"use_gpu": use_gpu}), "trl": trl})
+        return with_settings(config, {"ray.use_gpu": use_gpu, "trl.vllm_mode": "colocate"})
+    return with_settings(config, {"ray.use_gpu": use_gpu, "trl.use_vllm": use_vllm})
 
 
 def _has_only_trainers_gpus(config: Config, processes: int, gpus: float) -> bool:
@@ -93,7 +95,7 @@ def _has_only_trainers_gpus(config: Config, processes: int, gpus: float) -> bool
     return processes <= gpus < processes + config.vllm.gpu_count
 
 
-def _run(config: Config, processes: int, folder: RunFolder) -> None:
+def _run(config: Config, processes: int, folder: Path) -> None:
     servers = config.ray.vllm_servers if config.trl.use_vllm and not config.chooses_servers else 0
     earlier_start = _last_start(folder)
     for restart in count(1):
@@ -108,13 +110,13 @@ def _run(config: Config, processes: int, folder: RunFolder) -> None:
                 raise RunError(loss) from None
         log.warning(f"Restarting the run ({restart} of {config.ray.max_restarts}). {loss}")
         if has_started:  # Until then, any checkpoints in the folder are another run's.
-            config = config.model_copy(update={"auto_resume_from_checkpoints": True, "overwrite_output_dir": True})
+            config = with_settings(config, {"auto_resume_from_checkpoints": True, "overwrite_output_dir": True})
         deadline = time.monotonic() + RELEASE_SECONDS
-        while folder.is_in_use() and time.monotonic() < deadline:
+        while is_in_use(folder) and time.monotonic() < deadline:
             time.sleep(0.25)
 
 
-def _last_start(folder: RunFolder) -> int | None:
+def _last_start(folder: Path) -> int | None:
     """A run writes this file once it has made the folder its own."""
-    file = folder.path / RESOLVED_CONFIG
+    file = folder / RESOLVED_CONFIG
     return file.stat().st_mtime_ns if file.exists() else None

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlcli.config.code_paths import is_function_path, transform_path
 from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
-from rlcli.storage.run_folder import RESOLVED_CONFIG
+from rlcli.reporting.logs import RESOLVED_CONFIG
 from rlcli.system.errors import UserError
 from rlcli.workers.importing import home_folder, shipped_copy
 

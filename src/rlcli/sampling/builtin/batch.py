@@ -1,12 +1,12 @@
-"""The built-in sampler: the policy itself, in this process, on any device."""
+"""Generate a batch of requests with the policy itself. Every process takes some of the prompts."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from itertools import islice
+from itertools import groupby, islice
 
 import torch
 
-from rlcli.config.sections import TrlConfig
+from rlcli.config.specs import SamplingSpec, ShardingSpec
 from rlcli.data.renderer import CompletionDecoder
 from rlcli.models.frozen import frozen_for_sampling
 from rlcli.models.hardware import naming_lack_of_memory
@@ -14,38 +14,66 @@ from rlcli.models.head import Head
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
-from rlcli.planning import memory
-from rlcli.planning.training import MAX_COMPLETIONS_AT_ONCE
+from rlcli.parallel.sharding import gathered
 from rlcli.sampling.builtin.drawing import TokenDrawer
-from rlcli.sampling.builtin.runners import ModelRunner, SharedPromptRunner, StockRunner
-from rlcli.sampling.protocol import Request, Sample
-from rlcli.types import Metrics, Rollout
+from rlcli.sampling.builtin.runners import ModelRunner, SharedPrompt, SharedPromptRunner, StockRunner
+from rlcli.sampling.protocol import Request
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError
+from rlcli.types import Completion
 
+MAX_COMPLETIONS_AT_ONCE = 256
 SHARE_OF_CPU_MEMORY = 0.2
+BYTES_PER_LOGIT = 24  # Logits, log-probs, probabilities and their running sum in float64.
 LESS_MEMORY = "Lower `trl.max_completion_length` or `trl.num_generations`, or sample with vLLM on another GPU"
 
 
-class BuiltinSampler:
+def wave_bytes(shape: Shape, width: int, prompt_tokens: int, completions: int, completion_length: int) -> int:
+    """The memory that it takes to generate so many completions at once, which is called a wave."""
+    cache = (prompt_tokens + completions * completion_length) * shape.cache_per_token * width
+    prefill = prompt_tokens * (3 * shape.intermediate * width + 4 * shape.hidden * 4)
+    decoding = completions * shape.vocabulary * BYTES_PER_LOGIT
+    return cache + max(prefill, decoding)
+
+
+class BatchSampler:
     def __init__(
-        self, policy: Policy, settings: TrlConfig, text: CompletionDecoder, wave_bytes: int | None = None
+        self, policy: Policy, spec: SamplingSpec, decoder: CompletionDecoder, sharding: ShardingSpec, budget: int | None
     ) -> None:
-        """`wave_bytes` is the memory that the plan gives it on a GPU."""
-        self.metrics: Metrics = {}
-        self.concurrently: Sample | None = None
+        """`budget` is the memory that the plan gives a wave on a GPU."""
         self._policy = policy
         self._shape = Shape.of(policy.causal_lm.config)
-        self._settings = settings
-        self._text = text
-        self._wave_bytes = wave_bytes or SHARE_OF_CPU_MEMORY * policy.hardware.memory_bytes
-        self._version = 0
+        self._spec = spec
+        self._decoder = decoder
+        self._sharding = sharding
+        self._budget = budget or SHARE_OF_CPU_MEMORY * policy.hardware.memory_bytes
 
-    def sync(self, version: int) -> None:
-        self._version = version
+    def sample(self, requests: Sequence[Request], version: int = 0) -> list[Completion]:
+        """Neighbouring requests of one group with the same prompt share its computation."""
+        world = self._policy.world
+        prompts = [list(alike) for _, alike in groupby(requests, key=lambda request: (request.group, request.prompt))]
+        ours: list[Completion] | BaseException
+        # Processes finish after different numbers of tokens, so none may wait for another's shards.
+        with gathered(self._policy, self._sharding):
+            try:
+                with interrupts.allowed():
+                    ours = self._sample_here(prompts[world.rank :: world.size], version)
+            except (interrupts.Interrupted, RunError) as stop:
+                ours = stop
 
-    def make_room(self) -> None:
-        """It holds no memory between calls."""
+        by_rank = []
+        for theirs in world.gather(ours):
+            if not isinstance(theirs, BaseException):
+                by_rank.append(iter(theirs))
+            elif world.is_leader:  # It saves a checkpoint, and then stops the others.
+                raise theirs
+            else:
+                return []
+        return [
+            done for number, alike in enumerate(prompts) for done in islice(by_rank[number % world.size], len(alike))
+        ]
 
-    def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
+    def _sample_here(self, prompts: list[SharedPrompt], version: int) -> list[Completion]:
         hardware = self._policy.hardware
         # Float32 products are already as fast as they get here, through the frozen layers.
         products = fast_products(hardware, self._shape.hidden) if hardware.dtype == torch.bfloat16 else nullcontext()
@@ -56,59 +84,56 @@ class BuiltinSampler:
             naming_lack_of_memory("sampling", LESS_MEMORY),
             frozen_for_sampling(self._policy) as head,
         ):
-            rollouts = [rollout for wave in self._waves(requests) for rollout in self._generate(wave, head)]
-        remaining = iter(rollouts)
-        return [list(islice(remaining, request.count)) for request in requests]
+            return [completion for wave in self._waves(prompts) for completion in self._generate(wave, head, version)]
 
-    def _generate(self, requests: list[Request], head: Head) -> list[Rollout]:
-        limits = [r.max_tokens or self._settings.max_completion_length for r in requests for _ in range(r.count)]
-        policy, limit = self._policy, max(limits)
-        decoder: ModelRunner = (
-            SharedPromptRunner(policy, requests, limit) if policy.shares_prompts else StockRunner(policy, requests[0])
+    def _generate(self, wave: list[SharedPrompt], head: Head, version: int) -> list[Completion]:
+        policy, decoder = self._policy, self._decoder
+        requests = [request for alike in wave for request in alike]
+        limits = [request.max_tokens or self._spec.max_completion_length for request in requests]
+        runner: ModelRunner = (
+            SharedPromptRunner(policy, wave, max(limits)) if policy.shares_prompts else StockRunner(policy, wave[0])
         )
-        drawer = TokenDrawer(requests, self._settings, policy.hardware.device)
-        active = list(range(sum(request.count for request in requests)))
+        drawer = TokenDrawer(requests, self._spec, policy.hardware.device)
+        active = list(range(len(requests)))
         ids: list[list[int]] = [[] for _ in active]
         logprobs: list[list[float]] = [[] for _ in active]
 
-        hidden = decoder.prefill()
-        for position in range(limit):
+        hidden = runner.prefill()
+        for position in range(max(limits)):
             drawn = drawer.draw(head.logits(hidden), active, position)
-            for completion, token, logprob in zip(active, *drawn, strict=True):
-                ids[completion].append(token)
-                logprobs[completion].append(logprob)
-            kept = _close_gaps([position + 1 < limits[one] and not self._text.has_ended(ids[one]) for one in active])
+            for index, token, logprob in zip(active, *drawn, strict=True):
+                ids[index].append(token)
+                logprobs[index].append(logprob)
+            kept = _close_gaps([position + 1 < limits[index] and not decoder.has_ended(ids[index]) for index in active])
             if not kept:
                 break
             if len(kept) < len(active):
-                decoder.keep(kept)
+                runner.keep(kept)
                 active = [active[row] for row in kept]
-            hidden = decoder.step(torch.tensor([ids[completion][-1] for completion in active], device=hidden.device))
+            hidden = runner.step(torch.tensor([ids[index][-1] for index in active], device=hidden.device))
 
-        return [
-            Rollout(tokens, values, "stop" if self._text.has_ended(tokens) else "length", self._version)
-            for tokens, values in zip(ids, logprobs, strict=True)
-        ]
+        pairs = zip(ids, logprobs, strict=True)
+        return [Completion(tokens, values, decoder.stop_reason(tokens), version) for tokens, values in pairs]
 
-    def _waves(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
-        """As many requests at a time as the cache has room for."""
-        wave: list[Request] = []
-        for request in requests:
-            if wave and not self._fits([*wave, request]):
+    def _waves(self, prompts: list[SharedPrompt]) -> Iterator[list[SharedPrompt]]:
+        """As many prompts at a time as the cache has room for."""
+        wave: list[SharedPrompt] = []
+        for alike in prompts:
+            if wave and not self._fits([*wave, alike]):
                 yield wave
                 wave = []
-            wave.append(request)
+            wave.append(alike)
         if wave:
             yield wave
 
-    def _fits(self, wave: list[Request]) -> bool:
+    def _fits(self, wave: list[SharedPrompt]) -> bool:
         if not self._policy.shares_prompts:
             return False
-        completions = sum(request.count for request in wave)
-        prompt_tokens = len(wave) * max(len(request.prompt_ids) for request in wave)
-        width, length = self._policy.hardware.dtype.itemsize, self._settings.max_completion_length
-        size = memory.wave(self._shape, width, prompt_tokens, completions, length)
-        return completions <= MAX_COMPLETIONS_AT_ONCE and size <= self._wave_bytes
+        completions = sum(map(len, wave))
+        prompt_tokens = len(wave) * max(len(alike[0].prompt.ids) for alike in wave)
+        width, length = self._policy.hardware.dtype.itemsize, self._spec.max_completion_length
+        size = wave_bytes(self._shape, width, prompt_tokens, completions, length)
+        return completions <= MAX_COMPLETIONS_AT_ONCE and size <= self._budget
 
 
 def _close_gaps(goes_on: list[bool]) -> list[int]:

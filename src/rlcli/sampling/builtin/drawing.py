@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from rlcli.config.sections import TrlConfig
+from rlcli.config.specs import SamplingSpec
 from rlcli.sampling.protocol import Request
 from rlcli.system.errors import RunError
 
@@ -15,34 +15,32 @@ from rlcli.system.errors import RunError
 class TokenDrawer:
     """Each completion has its own stream of random numbers, so it does not depend on its neighbours."""
 
-    def __init__(self, requests: Sequence[Request], settings: TrlConfig, device: torch.device) -> None:
-        self._settings = settings
-        self._prompts = [request.prompt_ids for request in requests for _ in range(request.count)]
-        streams = [np.random.default_rng([r.seed, number]) for r in requests for number in range(r.count)]
-        uniforms = np.stack([stream.random(settings.max_completion_length) for stream in streams])
-        # A float32 running sum would round unlikely tokens away. Apple's GPUs have nothing better.
-        self._dtype = torch.float32 if device.type == "mps" else torch.float64
-        self._uniforms = torch.from_numpy(uniforms).to(device, self._dtype)
+    def __init__(self, requests: Sequence[Request], spec: SamplingSpec, device: torch.device) -> None:
+        self._spec = spec
+        self._prompts = [request.prompt.ids for request in requests]
+        streams = [np.random.default_rng([request.seed, request.number]) for request in requests]
+        uniforms = np.stack([stream.random(spec.max_completion_length) for stream in streams])
+        self._uniforms = torch.from_numpy(uniforms).to(device)
         self._seen: Tensor | None = None
         # In vLLM's order, so that both samplers draw from the same distribution.
         self._cuts = [
-            *([MinPLogitsWarper(settings.min_p)] if settings.min_p > 0 else []),
-            *([TopKLogitsWarper(settings.top_k)] if settings.top_k > 0 else []),
-            *([TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []),
+            *([MinPLogitsWarper(spec.min_p)] if spec.min_p > 0 else []),
+            *([TopKLogitsWarper(spec.top_k)] if spec.top_k > 0 else []),
+            *([TopPLogitsWarper(spec.top_p)] if spec.top_p < 1 else []),
         ]
 
     def draw(self, logits: Tensor, completions: list[int], position: int) -> tuple[list[int], list[float]]:
         """One token per row of logits, and its log-prob before any cut or penalty, as the trainer sees it."""
-        temperature = self._settings.temperature
+        temperature = self._spec.temperature
         rows = torch.tensor(completions, device=logits.device)
         logprobs = scores = (logits / temperature).log_softmax(-1)
-        if self._settings.repetition_penalty != 1:
+        if self._spec.repetition_penalty != 1:
             scores = self._penalised(logits, rows) / temperature
         for cut in self._cuts:
             scores = cut(None, scores)
 
         probabilities = logprobs.exp() if scores is logprobs else scores.softmax(-1)
-        cumulative = probabilities.cumsum(-1, dtype=self._dtype)
+        cumulative = probabilities.cumsum(-1, dtype=torch.float64)  # Float32 would round unlikely tokens away.
         thresholds = self._uniforms[rows, position, None] * cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, thresholds, right=True).clamp(max=logits.shape[-1] - 1)
         if self._seen is not None:
@@ -59,5 +57,5 @@ class TokenDrawer:
             self._seen = logits.new_zeros(len(self._prompts), logits.shape[-1], dtype=torch.bool)
             for seen, prompt in zip(self._seen, self._prompts, strict=True):
                 seen[prompt] = True
-        penalty = self._settings.repetition_penalty
+        penalty = self._spec.repetition_penalty
         return torch.where(self._seen[rows], torch.where(logits > 0, logits / penalty, logits * penalty), logits)

@@ -14,6 +14,8 @@ from rlcli.models.policy import Policy
 from rlcli.models.rows import Segment, build_row
 from rlcli.sampling.protocol import Request
 
+SharedPrompt = list[Request]  # Requests that have the same prompt.
+
 
 class ModelRunner(Protocol):
     """Each method that returns a tensor gives one hidden state per unfinished completion."""
@@ -39,22 +41,22 @@ class _LayerCache:
 class SharedPromptRunner:
     """The completions of a prompt all read one copy of its keys and values."""
 
-    def __init__(self, policy: Policy, requests: Sequence[Request], max_tokens: int) -> None:
+    def __init__(self, policy: Policy, wave: Sequence[SharedPrompt], max_tokens: int) -> None:
         self._policy = policy
-        self._requests = requests
+        self._prompts = [alike[0].prompt.ids for alike in wave]
         self._max_tokens = max_tokens
-        self._group_size = max(request.count for request in requests)
+        self._group_size = max(map(len, wave))
         self._caches: dict[nn.Module, _LayerCache] = {}
         self._length = 0
         device = policy.hardware.device
-        self._prompt_lengths = torch.tensor([len(request.prompt_ids) for request in requests], device=device)
-        seats = [p * self._group_size + n for p, request in enumerate(requests) for n in range(request.count)]
-        self._seat_of = torch.tensor(seats, device=device)
-        self._prompt_of = self._seat_of // self._group_size
+        self._prompt_lengths = torch.tensor(list(map(len, self._prompts)), device=device)
+        slots = [p * self._group_size + n for p, alike in enumerate(wave) for n in range(len(alike))]
+        self._slot_of = torch.tensor(slots, device=device)
+        self._prompt_of = self._slot_of // self._group_size
         self._masks: dict[int | None, Tensor] = {}  # By window, for the current token.
 
     def prefill(self) -> Tensor:
-        row = build_row([Segment(request.prompt_ids, []) for request in self._requests], self._policy.hardware.device)
+        row = build_row([Segment(prompt, []) for prompt in self._prompts], self._policy.hardware.device)
         kernel = self._policy.kernel
         assert kernel is not None
 
@@ -72,7 +74,7 @@ class SharedPromptRunner:
         return hidden[self._prompt_lengths.cumsum(0) - 1][self._prompt_of]
 
     def keep(self, rows: list[int]) -> None:
-        self._prompt_of, self._seat_of = self._prompt_of[rows], self._seat_of[rows]
+        self._prompt_of, self._slot_of = self._prompt_of[rows], self._slot_of[rows]
         moves = [(new, old) for new, old in enumerate(rows) if new != old]
         if moves and self._length:
             new, old = torch.tensor(moves, device=self._prompt_of.device).unbind(1)
@@ -109,14 +111,14 @@ class SharedPromptRunner:
     def _times_own_prompt(
         self, left_NHRX: Tensor, right_PHXY: Tensor, times: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor:
-        """Seat the completions by prompt, so that one product serves a whole group without copying its prompt."""
+        """Lay out the completions by prompt, so that one product serves a whole group without copying its prompt."""
         prompts, repeats = len(right_PHXY), left_NHRX.shape[2]
-        seats = left_NHRX.new_zeros(prompts * self._group_size, *left_NHRX.shape[1:]).index_copy_(
-            0, self._seat_of, left_NHRX
+        slots = left_NHRX.new_zeros(prompts * self._group_size, *left_NHRX.shape[1:]).index_copy_(
+            0, self._slot_of, left_NHRX
         )
-        seated_PHGRX = seats.unflatten(0, (prompts, -1)).transpose(1, 2)
-        product_PHGRY: Tensor = times(seated_PHGRX.flatten(2, 3), right_PHXY).unflatten(2, (-1, repeats))
-        return product_PHGRY.transpose(1, 2).flatten(0, 1).index_select(0, self._seat_of)
+        grouped_PHGRX = slots.unflatten(0, (prompts, -1)).transpose(1, 2)
+        product_PHGRY: Tensor = times(grouped_PHGRX.flatten(2, 3), right_PHXY).unflatten(2, (-1, repeats))
+        return product_PHGRY.transpose(1, 2).flatten(0, 1).index_select(0, self._slot_of)
 
 
 def _float32_product(left: Tensor, right: Tensor) -> Tensor:
@@ -131,9 +133,9 @@ def _float32_product(left: Tensor, right: Tensor) -> Tensor:
 class StockRunner:
     """For models that keep their own attention or state: one prompt, whose cache is copied per completion."""
 
-    def __init__(self, policy: Policy, request: Request) -> None:
+    def __init__(self, policy: Policy, requests: SharedPrompt) -> None:
         self._policy = policy
-        self._request = request
+        self._requests = requests
         self._backbone = policy.causal_lm.base_model
         self._accepted = inspect.signature(self._backbone.forward).parameters
         # The name differs between models and between versions of transformers.
@@ -142,9 +144,9 @@ class StockRunner:
         self._position = 0
 
     def prefill(self) -> Tensor:
-        hidden = self._forward(torch.tensor([self._request.prompt_ids], device=self._policy.hardware.device))
-        self.keep([0] * self._request.count)
-        return hidden.expand(self._request.count, -1)
+        hidden = self._forward(torch.tensor([self._requests[0].prompt.ids], device=self._policy.hardware.device))
+        self.keep([0] * len(self._requests))
+        return hidden.expand(len(self._requests), -1)
 
     def keep(self, rows: list[int]) -> None:
         self._cache.reorder_cache(torch.tensor(rows, device=self._policy.hardware.device))

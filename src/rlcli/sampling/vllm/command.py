@@ -1,49 +1,61 @@
-"""The command line and environment of `vllm serve` for a config."""
+"""The command line and environment of `vllm serve`."""
 
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlcli.config.schema import Config
-from rlcli.planning.plan import ServerPlan
-from rlcli.sampling.vllm.logprobs import MAX_CANDIDATES
+from rlcli.config.specs import ModelSpec, ServerSpec
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.standalone import rlcli_gate
 from rlcli.system.watchdog import helper_environment
 
+MAX_CANDIDATES = 64  # The most log-probs that a reply gives for one token.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM accepts.
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    """The part of a server's settings that the planner chooses."""
+
+    dtype: str
+    gpus: tuple[str, ...] = ()  # Empty on a CPU.
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    memory_share: float = 0.0
+    is_shared: bool = False  # A trainer uses one of its GPUs.
+    sleeps: bool = False
+    max_sequences: int = 0  # That one replica runs at once.
+    cache_tokens: int = 0  # That one replica can hold.
+    loads_adapters: bool = False
 
 
 @dataclass(frozen=True)
 class ServeCommand:
     executable: str
-    config: Config
-    listing: ServerRecord
+    spec: ServerSpec
+    model: ModelSpec
+    record: ServerRecord
     plan: ServerPlan
-    max_model_len: int | None  # None: the most that its cache holds.
-    staged_model: Path | None = None  # Served in place of `base_model`.
+    context_length: int | None  # The most that a request needs. None: the most that its cache holds.
+    staged_model: Path | None = None  # Served in place of the model's own files.
     allows_lora: bool = True
 
     @property
     def arguments(self) -> list[str]:
-        config, vllm = self.config, self.config.vllm
-        is_original = self.staged_model is None
+        spec = self.spec
         options = {
-            "host": self.listing.host,
-            "port": self.listing.port,
-            "served-model-name": self.listing.model,
-            "revision": config.revision_of_model if is_original else None,
-            "tokenizer": config.locate(config.tokenizer_config) if config.tokenizer_config and is_original else None,
-            "trust-remote-code": config.trust_remote_code or None,
+            "host": self.record.host,
+            "port": self.record.port,
+            "served-model-name": self.record.model,
+            "trust-remote-code": self.model.trust_remote_code or None,
             "dtype": self.plan.dtype,
-            "max-model-len": self.max_model_len or "auto",
+            "max-model-len": spec.max_model_len or self.context_length or "auto",
             "tensor-parallel-size": self.plan.tensor_parallel_size,
             "data-parallel-size": self.plan.data_parallel_size,
-            "enable-prefix-caching": vllm.enable_prefix_caching,
-            "enforce-eager": vllm.enforce_eager,
+            "enable-prefix-caching": spec.enable_prefix_caching,
+            "enforce-eager": spec.enforce_eager,
             # Raw log-probs ignore top-k, top-p and penalties, as the trainer's do. But they ignore temperature too.
-            "logprobs-mode": "raw_logprobs" if config.trl.temperature == 1 else "processed_logprobs",
+            "logprobs-mode": "raw_logprobs" if spec.temperature == 1 else "processed_logprobs",
             "max-logprobs": MAX_CANDIDATES,
             "generation-config": "vllm",  # Not the sampling defaults in the model's files.
             "api-server-count": 1,  # Adapters and the lease live in one API process.
@@ -51,18 +63,28 @@ class ServeCommand:
             "worker-extension-cls": "rlcli_checksums.WorkerChecksums",
             "disable-uvicorn-access-log": True,
         }
-        options |= self._lora_options() | (self._gpu_options() if self.plan.gpus else self._cpu_options())
+        options |= self._gpu_options() if self.plan.gpus else self._cpu_options()
+        options |= self._source_options() | self._lora_options()
         flags = [word for name, value in options.items() for word in _flag(name, value)]
-        model = str(self.staged_model or config.locate(config.base_model))
-        return [self.executable, "serve", model, *flags, *vllm.extra_args]
+        return [self.executable, "serve", str(self.staged_model or self.model.source), *flags, *spec.extra_args]
+
+    def _source_options(self) -> dict[str, object]:
+        if self.staged_model:
+            return {}
+        tokenizer = self.model.tokenizer
+        is_elsewhere = tokenizer.name != self.model.name
+        return {
+            "revision": self.model.revision,
+            "tokenizer": tokenizer.search.locate(tokenizer.name) if is_elsewhere else None,
+        }
 
     def _lora_options(self) -> dict[str, object]:
-        config = self.config
-        rank = next((rank for rank in LORA_RANKS if rank >= config.lora_r), None)
-        if not (self.allows_lora and self.plan.loads_adapters and rank):
+        lora = self.model.lora
+        if not (lora and self.allows_lora and self.plan.loads_adapters and lora.r <= LORA_RANKS[-1]):
             return {}
+        rank = min(rank for rank in LORA_RANKS if rank >= lora.r)
         # The last slot is for the changed adapter that proves that adapters have an effect.
-        return {"enable-lora": True, "max-lora-rank": rank, "max-loras": config.rollout.versions_in_flight + 1}
+        return {"enable-lora": True, "max-lora-rank": rank, "max-loras": self.spec.versions_in_flight + 1}
 
     def _gpu_options(self) -> dict[str, object]:
         return {
@@ -74,7 +96,7 @@ class ServeCommand:
 
     def _cpu_options(self) -> dict[str, object]:
         return {
-            "enforce-eager": self.config.vllm.enforce_eager is not False,  # Compiling takes minutes on a CPU.
+            "enforce-eager": self.spec.enforce_eager is not False,  # Compiling takes minutes on a CPU.
             "enable-chunked-prefill": False,  # With it, a request with a seed kills the CPU engine.
         }
 
@@ -89,7 +111,7 @@ class ServeCommand:
             "PYTHONUNBUFFERED": "1",
             "PYTHONPATH": _joined(Path(rlcli_gate.__file__).parent, inherited.get("PYTHONPATH")),
             "PATH": _joined(Path(self.executable).parent, inherited.get("PATH")),  # It runs tools such as ninja.
-            rlcli_gate.TOKEN_VARIABLE: self.listing.token,
+            rlcli_gate.TOKEN_VARIABLE: self.record.token,
         }
         if self.plan.gpus:
             required["CUDA_VISIBLE_DEVICES"] = ",".join(self.plan.gpus)
@@ -97,7 +119,7 @@ class ServeCommand:
             defaults |= {
                 "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB. Unset, it takes most of the machine's memory.
                 "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-                "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+                "GLOO_SOCKET_IFNAME": "lo",
             }
         return defaults | inherited | required
 
@@ -109,4 +131,4 @@ def _flag(name: str, value: object) -> list[str]:
 
 
 def _joined(first: Path, rest: str | None) -> str:
-    return os.pathsep.join([str(first), *([rest] if rest else [])])
+    return f"{first}{os.pathsep}{rest}" if rest else str(first)

@@ -1,31 +1,30 @@
 """One run's lease of a server: what it is asked, and when it sleeps. It needs no model, so it can come first."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
-from rlcli.sampling.vllm.client import Completion, Lease, RequestRefused
-from rlcli.sampling.vllm.facts import Needs, ServerFacts, inspect_server
+from rlcli.sampling.vllm.client import RequestRefused, VllmClient
 from rlcli.sampling.vllm.installation import check_version
-from rlcli.sampling.vllm.logprobs import by_token_id
 from rlcli.sampling.vllm.server import Server
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part
 from rlcli.sampling.vllm.standalone.rlcli_gate import CHECKSUMS_ROUTE
+from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Link:
-    """How this run stands to its server."""
+class ServerUse:
+    """How this run uses a server."""
 
-    needs: Needs
+    model: str
+    context_length: int
     shared_folder: Path  # In `output_dir`. Weights pass through it only if the server sees nothing faster.
     probe: list[int]
     base_parameters: int
@@ -37,13 +36,64 @@ class Link:
     versions_in_flight: int
 
 
+@dataclass(frozen=True)
+class ServerFacts:
+    """What the server says of itself."""
+
+    model: str  # The name to put in requests.
+    version: str
+    dtype: str
+    logprobs_mode: str
+    max_logprobs: float
+    max_lora_rank: int  # 0 without LoRA.
+    has_nccl: bool
+    can_sleep: bool
+    replicas: int
+    adapters: list[str]
+
+
+def inspect_server(client: VllmClient, use: ServerUse) -> ServerFacts:
+    """Only reads, so a server that is refused is left as it was."""
+
+    def refusal(cause: str) -> UserError:
+        return UserError(
+            f"The server at {client.url} {cause}. It was left alone. "
+            "Start it with `rlcli vllm-serve` and this config, or choose another port."
+        )
+
+    try:
+        cards = client.get("/v1/models")["data"]
+        base = next(card for card in cards if not card.get("parent"))
+        if use.model not in (base["id"], base.get("root")) or base["id"].startswith(f"{use.model}@"):
+            raise refusal(f"serves `{base['id']}`, not `{use.model}`")
+        settings = client.get("/server_info", config_format="json")["vllm_config"]
+        model = settings["model_config"]
+        facts = ServerFacts(
+            model=base["id"],
+            version=client.get("/version")["version"],
+            dtype=model["dtype"].removeprefix("torch."),
+            logprobs_mode=model["logprobs_mode"],
+            max_logprobs=model["max_logprobs"] if model["max_logprobs"] >= 0 else math.inf,
+            max_lora_rank=(settings["lora_config"] or {}).get("max_lora_rank", 0),
+            has_nccl=(settings.get("weight_transfer_config") or {}).get("backend") == "nccl",
+            can_sleep=bool(model.get("enable_sleep_mode")),
+            replicas=settings["parallel_config"]["data_parallel_size"],
+            adapters=[card["id"] for card in cards if card.get("parent")],
+        )
+    except (RequestRefused, LookupError, TypeError, StopIteration):
+        raise refusal("is not a vLLM server with the routes that update weights") from None
+    if base["max_model_len"] < use.context_length:
+        raise refusal(f"takes {base['max_model_len']} tokens, but a prompt and completion need {use.context_length}")
+    return facts
+
+
 class Connection:
     facts: ServerFacts
-    lease: Lease
+    has_original_weights: bool  # No earlier run has changed them.
 
-    def __init__(self, server: Server, link: Link) -> None:
+    def __init__(self, server: Server, use: ServerUse) -> None:
         self.server = server
-        self.link = link
+        self.use = use
         self.client = server.client
         self.is_open = False
         self.is_asleep = False
@@ -53,15 +103,16 @@ class Connection:
         """Wait for the server, take the lease, and undo whatever a killed run left half done."""
         client = self.client
         self.server.wait_until_healthy()
-        self.facts = inspect_server(client, self.link.needs)
+        self.facts = inspect_server(client, self.use)
         if not self.server.version:
             check_version(self.facts.version)
-        self.lease = client.take_lease()
-        if not self.lease.is_exclusive:
+        were_changed = client.take_lease()
+        self.has_original_weights = were_changed is False
+        if were_changed is None:
             log.warning("This server is not from `rlcli vllm-serve`, so rlcli cannot tell if another run is using it.")
-        if self.facts.has_nccl and not self.lease.is_exclusive:
-            with suppress(RequestRefused):  # There was no update to finish.
-                client.post("/finish_weight_update", {})
+            if self.facts.has_nccl:
+                with suppress(RequestRefused):  # There was no update to finish.
+                    client.post("/finish_weight_update", {})
         # /is_sleeping fails if only some replicas sleep, and it does no harm to wake one that is awake.
         self.is_asleep = self.facts.can_sleep and not self.server.is_ours
         self.wake()
@@ -71,7 +122,7 @@ class Connection:
 
     @property
     def sleeps(self) -> bool:
-        return self.link.sleeps and self.facts.can_sleep
+        return self.use.sleeps and self.facts.can_sleep
 
     @property
     def forgets_in_sleep(self) -> bool:
@@ -112,26 +163,23 @@ class Connection:
     ) -> list[float]:
         """The server's log-probs of given tokens, which no sampling setting affects."""
         tokens = [*prompt, *completion]
-
-        def read(reply: Any) -> list[float]:
-            scored = list(zip(tokens, reply["choices"][0]["prompt_logprobs"], strict=True))
-            return [entry[str(token)]["logprob"] for token, entry in scored[len(prompt) :]]
-
         body = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        return self.complete([Completion(body | _uncached(adapter), replica)], read)[0]
+        reply = self.client.loop.run(self.complete(body | _uncached(adapter), replica))
+        scored = list(zip(tokens, reply["choices"][0]["prompt_logprobs"], strict=True))
+        return [entry[str(token)]["logprob"] for token, entry in scored[len(prompt) :]]
 
-    def likeliest_next(
-        self, prompts: Sequence[list[int]], count: int, replica: int = 0, adapter: str | None = None
-    ) -> list[dict[int, float]]:
-        """For each prompt, some next tokens with their log-probs."""
+    def likeliest_next(self, prompt: list[int], count: int, replica: int, adapter: str | None) -> dict[int, float]:
+        """Some next tokens with their log-probs."""
         body = {"max_tokens": 1, "temperature": 1, "seed": 0, "logprobs": count, "return_tokens_as_token_ids": True}
-        completions = [Completion(body | _uncached(adapter) | {"prompt": prompt}, replica) for prompt in prompts]
-        return self.complete(completions, lambda reply: by_token_id(reply["choices"][0]["logprobs"]["top_logprobs"][0]))
+        reply = self.client.loop.run(self.complete(body | _uncached(adapter) | {"prompt": prompt}, replica))
+        return by_token_id(reply["choices"][0]["logprobs"]["top_logprobs"][0])
 
-    def complete(self, completions: Sequence[Completion], read: Callable[[Any], T]) -> list[T]:
-        target, has_replicas = self.target, self.facts.replicas > 1
-        addressed = [Completion(target | one.body, one.replica if has_replicas else None) for one in completions]
-        return self.client.complete(addressed, read)
+    async def complete(self, body: dict[str, Any], replica: int | None) -> Any:
+        return await self.client.complete(self.target | body, replica if self.facts.replicas > 1 else None)
+
+
+def by_token_id(top_logprobs: dict[str, float]) -> dict[int, float]:
+    return {int(token.removeprefix("token_id:")): value for token, value in top_logprobs.items()}
 
 
 def _uncached(adapter: str | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from rlcli.config.schema import Config
+from rlcli.config.specs import ServerSpec
 from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -16,8 +16,8 @@ OLDEST, NEWEST = (0, 32), (0, 35)
 INSTALL = f"pip install 'vllm>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}'"
 
 
-def find_executable(config: Config) -> str | None:
-    if (name := config.vllm.executable) and (file := config.find(name)) and file.is_file():
+def find_executable(spec: ServerSpec) -> str | None:
+    if (name := spec.executable) and (file := spec.search.find(name)) and file.is_file():
         return shutil.which(file)
     return which_vllm(name)
 
@@ -29,10 +29,10 @@ def which_vllm(name: str | None) -> str | None:
     return str(Path(found).absolute()) if found else None
 
 
-def require_executable(config: Config) -> str:
-    if executable := find_executable(config):
+def require_executable(spec: ServerSpec) -> str:
+    if executable := find_executable(spec):
         return executable
-    if name := config.vllm.executable:
+    if name := spec.executable:
         raise UserError(f"`vllm.executable`: `{name}` is not a program. Give the path of a `vllm` command.")
     raise UserError(
         f"vLLM is not installed. Run `{INSTALL}`, name a `vllm` command from another environment in "

@@ -16,21 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlcli.planning.memory import NCCL_BUFFER
 from rlcli.sampling.vllm.client import RequestRefused, ServerDown, VllmClient
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.transfer import SLOWEST_BYTES_PER_SECOND, Weights
 from rlcli.system import interrupts, network
 from rlcli.system.errors import RunError
 
+NCCL_BUFFER = 2**28  # Weights go to the server through two of these.
 POLL_SECONDS = 0.1
 RELEASE_SECONDS = 60
 
 
 class NcclTransfer:
-    def __init__(self, client: VllmClient, listing: ServerRecord, size: int) -> None:
+    def __init__(self, client: VllmClient, record: ServerRecord, size: int) -> None:
         self._client = client
-        self._listing = listing
+        self._record = record
         self._extra_seconds = size / SLOWEST_BYTES_PER_SECOND
         self._routes = _Routes(client, self._extra_seconds)
         self._engine: Any = None
@@ -80,7 +80,7 @@ class NcclTransfer:
 
         self._release_servers_end()  # Of the group of a run that was killed.
         group = NCCLTrainerInitInfo(
-            master_address=network.address_seen_by(network.reachable(self._listing.host), self._listing.port),
+            master_address=network.address_seen_by(network.reachable(self._record.host), self._record.port),
             master_port=network.free_port(),
             world_size=self._client.get("/get_world_size")["world_size"] + 1,
             rank=0,

@@ -46,30 +46,30 @@ def placed() -> list[ServerRecord]:
 
 
 @contextmanager
-def listed(listing: ServerRecord) -> Iterator[None]:
+def registered(record: ServerRecord) -> Iterator[None]:
     """List a server, and reserve its port: vLLM takes a minute to start listening on it."""
-    path = _folder() / f"{listing.port}.json"
+    path = _folder() / f"{record.port}.json"
     with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(f"Another rlcli server has port {listing.port}. Choose another, or set none.") from None
-        update(listing)
+            raise UserError(f"Another rlcli server has port {record.port}. Choose another, or set none.") from None
+        update(record)
         try:
             yield
         finally:
             path.unlink(missing_ok=True)
 
 
-def update(listing: ServerRecord) -> None:
-    (_folder() / f"{listing.port}.json").write_text(json.dumps(asdict(listing)))
+def update(record: ServerRecord) -> None:
+    (_folder() / f"{record.port}.json").write_text(json.dumps(asdict(record)))
 
 
 def log_path(port: int) -> Path:
     return _folder() / f"{port}.log"
 
 
-def listings() -> list[ServerRecord]:
+def records() -> list[ServerRecord]:
     found = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(FileNotFoundError, ValueError, TypeError), path.open() as file:

@@ -1,62 +1,84 @@
-"""The vLLM sampler. It samples only from a server that has been proved to run the trainer's weights."""
+"""The vLLM sampler. It samples only from servers that have been proved to run the trainer's weights."""
 
+import asyncio
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from safetensors import SafetensorError
 
-from rlcli.config.sections import TrlConfig
+from rlcli.config.specs import SamplingSpec
 from rlcli.data.renderer import CompletionDecoder
 from rlcli.models.gathered import GatheredPolicy
-from rlcli.sampling.homes import Homes
-from rlcli.sampling.protocol import Request, Sample, SamplerLost
-from rlcli.sampling.vllm.client import Completion, RequestRefused, ServerDown
+from rlcli.sampling.protocol import Request
+from rlcli.sampling.vllm.client import RequestRefused, ServerDown
+from rlcli.sampling.vllm.completions import CompletionFormat
 from rlcli.sampling.vllm.connection import Connection
-from rlcli.sampling.vllm.logprobs import LogprobReader
 from rlcli.sampling.vllm.probe import mean_gap
 from rlcli.sampling.vllm.sync import WeightSync
 from rlcli.system.errors import RunError
-from rlcli.types import Metrics, Rollout
+from rlcli.system.event_loop import EventLoop
+from rlcli.types import Completion, Metrics
 
 log = logging.getLogger(__name__)
 
-MAX_STOP_STRINGS = 4  # vLLM refuses more. We cut at the others afterwards.
-
 T = TypeVar("T")
 
+REMEMBERED_GROUPS = 100_000
 
-class VllmSampler:
+
+class SyncedServer:
+    """One server, kept at the trainer's weights through sleeps and restarts. Only `complete` runs on the event loop."""
+
     def __init__(
-        self, connection: Connection, whole: GatheredPolicy, settings: TrlConfig, text: CompletionDecoder
+        self, connection: Connection, policy: GatheredPolicy, spec: SamplingSpec, decoder: CompletionDecoder
     ) -> None:
-        self.metrics: Metrics = {}
-        self.concurrently: Sample | None = self._sample_on_another_thread
         self.connection = connection
+        self.version = 0  # Of the trainer's weights.
+        self.probe_gap = 0.0
         self._server = connection.server
-        self._link = connection.link
-        self._whole = whole
-        self._settings = settings
-        self._text = text
-        self._version = 0
-        self._served_version: int | None = None
-        self._failure: ServerDown | None = None  # If the server has yet to be restarted.
+        self._policy = policy
+        self._served_version: int | None = None  # None from a failure until the server is back.
+        self._failure: ServerDown | None = None
+        self._restarts = 0
+        self._example: tuple[list[int], list[int]] | None = None  # The latest prompt, with a completion of it.
         with self._server.explaining_failures():
             if not connection.is_open:
                 connection.open()
-            self._weights = WeightSync(connection, whole)
+            self._weights = WeightSync(connection, policy)
         log.info(f"vLLM {connection.facts.version} is ready, and gets {self._weights.route}.")
-        self._homes = Homes(connection.facts.replicas, settings.max_completion_length)
-        self._logprobs = LogprobReader(settings, connection.facts, self._link.corrects)
-        if note := self._logprobs.note:
+        self.format = CompletionFormat(spec, decoder, connection.facts, connection.use.corrects)
+        if note := self.format.note:
             log.info(note)
 
-    def sync(self, version: int) -> None:
-        self._version = version
-        self._when_in_sync(lambda: None)
+    async def complete(self, request: Request, replica: int | None) -> list[Completion]:
+        """If the server dies, the main thread brings it back, and the request is made again."""
+        while True:
+            version, restarts, failure = self._served_version, self._restarts, None
+            try:
+                if version is not None and not self.connection.is_asleep:
+                    reply = await self.connection.complete(self.format.body(request), replica)
+                    completions = self.format.read(request, reply, version)
+                    self._example = request.prompt.ids, completions[0].ids
+                    return completions
+            except ServerDown as error:
+                failure = error
+            except RequestRefused as error:
+                raise self._server.failure(str(error)) from None
+            await self.connection.client.loop.on_main_thread(partial(self._bring_back, failure, restarts))
 
-    def sample(self, requests: Sequence[Request]) -> list[list[Rollout]]:
-        return self._when_in_sync(lambda: self._generate(requests))
+    def logprob_gap(self, is_idle: bool) -> float:
+        """On one completion, or else on the probe. Scoring a text beside running requests can kill vLLM's engine."""
+        prompt, completion = self._example or ([], [])
+        # Scoring makes the server generate one token, for which there must be room.
+        completion = completion[: self.connection.use.context_length - len(prompt) - 1]
+        if not (is_idle and completion):
+            return self.probe_gap
+        theirs = self.when_in_sync(lambda: self.connection.logprobs(prompt, completion))
+        return mean_gap(self._policy.logprobs(prompt, completion), theirs)
 
     def make_room(self) -> None:
         if self._failure:
@@ -73,11 +95,11 @@ class VllmSampler:
     def close(self) -> None:
         self._weights.close()
 
-    def _when_in_sync(self, work: Callable[[], T]) -> T:
+    def when_in_sync(self, work: Callable[[], T]) -> T:
         """Do the work on a server that is known to have the current weights, and again if it dies meanwhile."""
         while True:
             try:
-                if self._served_version != self._version or self.connection.is_asleep:
+                if self._served_version != self.version or self.connection.is_asleep:
                     self._bring_up_to_date()
                 return work()
             except ServerDown as error:
@@ -85,87 +107,92 @@ class VllmSampler:
             except RequestRefused as error:
                 raise self._server.failure(str(error)) from None
             except (OSError, SafetensorError) as error:
-                raise RunError(
-                    f"Cannot write weights for vLLM to {self._weights.folder}: {error}. Free some space."
-                ) from None
+                folder = self._weights.folder
+                raise RunError(f"Cannot write weights for vLLM to {folder}: {error}. Free some space.") from None
+
+    def _bring_back(self, failure: ServerDown | None, restarts: int) -> None:
+        """All requests that were running report the same death, and only the first report counts."""
+        if failure and restarts == self._restarts:
+            self._served_version, self._failure = None, failure
+        if self._served_version is None or self.connection.is_asleep:
+            self.when_in_sync(lambda: None)
 
     def _bring_up_to_date(self) -> None:
-        if self._link.shares_gpus:
-            self._whole.free_cache()
+        if self.connection.use.shares_gpus:
+            self._policy.free_cache()
         if self._failure:
             self._server.recover(self._failure)
             self._failure = None
+            self._restarts += 1
             self.connection.open()
             self._weights.attach_after_restart()
-        self.metrics["sampler/probe_gap"] = gap = self._weights.update(self._version)
-        if not self._logprobs.are_usable:  # Sampling on this thread replaces it with a rollout's.
-            self.metrics["sampler/logprob_gap"] = gap
-        self._served_version = self._version
+        self.probe_gap = self._weights.update(self.version)
+        self._served_version = self.version
 
-    def _sample_on_another_thread(self, requests: Sequence[Request]) -> list[list[Rollout]]:
-        """It must not touch the trainer's weights, which may be halfway through an update."""
-        try:
-            return self._complete(requests)
-        except (ServerDown, RequestRefused) as error:
-            raise SamplerLost(str(error)) from None
 
-    def _generate(self, requests: Sequence[Request]) -> list[list[Rollout]]:
-        groups = self._complete(requests)
-        if not self._logprobs.are_usable and self._link.versions_in_flight == 1:
-            prompt, completion = requests[0].prompt_ids, groups[0][0].ids
-            # Scoring makes the server generate one token, for which there must be room.
-            if completion := completion[: self._link.needs.context_length - len(prompt) - 1]:
-                scores = self._whole.logprobs(prompt, completion), self.connection.logprobs(prompt, completion)
-                self.metrics["sampler/logprob_gap"] = mean_gap(*scores)
-        return groups
+class VllmSampler:
+    """Shares the requests out over all replicas of all servers."""
 
-    def _complete(self, requests: Sequence[Request]) -> list[list[Rollout]]:
-        if (version := self._served_version) is None:
-            raise ServerDown("vLLM is being restarted")
+    runs_during_update = True
 
-        def read(reply: Any) -> list[Rollout]:
-            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-            return [self._rollout(choice, version) for choice in choices]
+    def __init__(self, servers: Sequence[SyncedServer], loop: EventLoop, max_tokens: int, groups: int) -> None:
+        """`groups` is the number in a step."""
+        self.servers = servers
+        self._loop = loop
+        self._max_tokens = max_tokens
+        replicas = [(server, replica) for server in servers for replica in range(server.connection.facts.replicas)]
+        # For each replica, the most tokens that its requests so far could take.
+        self._loads = dict.fromkeys(sorted(replicas, key=lambda pair: pair[1]), 0)
+        self._has_few_groups = groups < len(replicas)
+        self._homes: OrderedDict[int, tuple[SyncedServer, int]] = OrderedDict()
+        self._shared: dict[int, asyncio.Task[list[Completion]]] = {}
+        self._is_idle = asyncio.Event()
+        self._is_idle.set()
 
-        completions = list(map(Completion, map(self._body, requests), self._replicas_for(requests)))
-        groups = self.connection.complete(completions, read)
-        if list(map(len, groups)) != [request.count for request in requests]:
-            raise RequestRefused("vLLM returned fewer completions than were asked for")
-        return groups
+    def sync(self, version: int) -> None:
+        for server in self.servers:  # Before we wait, since a server that is restarted meanwhile gets these weights.
+            server.version = version
+        if self.servers[0].connection.use.versions_in_flight == 1:
+            self._loop.wait_for(self._loop.submit(self._is_idle.wait()))
+        for server in self.servers:
+            server.when_in_sync(lambda: None)
 
-    def _replicas_for(self, requests: Sequence[Request]) -> Sequence[int | None]:
-        """With too few groups for all replicas, vLLM spreads their completions, and none is idle."""
-        is_first_turn = requests[0].continues is None
-        if is_first_turn and len(requests) < self.connection.facts.replicas:
-            return [None] * len(requests)
-        return self._homes.assign(requests)
+    async def generate(self, request: Request) -> Completion:
+        if request.shared_by == 1:
+            return (await self._complete(request))[0]
+        # The first episode asks for all of them, since vLLM's front end is slower with a request for each.
+        if request.seed not in self._shared:
+            self._shared[request.seed] = task = asyncio.create_task(self._complete(replace(request, number=0)))
+            task.add_done_callback(lambda _: self._shared.pop(request.seed))
+        return (await self._shared[request.seed])[request.number]
 
-    def _body(self, request: Request) -> dict[str, Any]:
-        settings = self._settings
-        return {
-            "prompt": request.prompt_ids,
-            "n": request.count,
-            "seed": request.seed,
-            "max_tokens": request.max_tokens or settings.max_completion_length,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "top_k": max(settings.top_k, 0),
-            "min_p": settings.min_p,
-            "repetition_penalty": settings.repetition_penalty,
-            "ignore_eos": True,  # Our own list decides, as it does for the built-in sampler.
-            "stop_token_ids": sorted(self._text.end_ids),
-            "stop": self._text.stops[:MAX_STOP_STRINGS],
-            "skip_special_tokens": False,
-            "logprobs": self._logprobs.candidates_asked,
-            "return_tokens_as_token_ids": True,
-            "return_token_ids": True,
-        }
+    def expect(self, episodes: int) -> None:
+        if episodes:
+            self._is_idle.clear()
+        else:
+            self._is_idle.set()
 
-    def _rollout(self, choice: dict[str, Any], version: int) -> Rollout:
-        ids, reason = choice["token_ids"], choice["finish_reason"]
-        if not ids or reason not in ("stop", "length"):
-            raise ServerDown(f"vLLM broke off a completion ({reason})")
-        if len(self._text.stops) > MAX_STOP_STRINGS:
-            ids = next((ids[:end] for end in range(1, len(ids)) if self._text.has_ended(ids[:end])), ids)
-        logprobs, candidates = self._logprobs.read(choice["logprobs"], len(ids))
-        return Rollout(ids, logprobs, "stop" if self._text.has_ended(ids) else reason, version, candidates)
+    def metrics(self) -> Metrics:
+        metrics: Metrics = {"sampler/probe_gap": max(server.probe_gap for server in self.servers)}
+        for server in self.servers:
+            if not server.format.has_logprobs:  # Otherwise the learner measures this, on all tokens.
+                metrics["sampler/logprob_gap"] = server.logprob_gap(self._is_idle.is_set())
+        return metrics
+
+    def make_room(self) -> None:
+        for server in self.servers:
+            server.make_room()
+
+    async def _complete(self, request: Request) -> list[Completion]:
+        server, replica = self._home_of(request)
+        is_first_turn = request.max_tokens is None
+        # With too few groups for all replicas, vLLM spreads their completions, so that none is idle.
+        return await server.complete(request, None if self._has_few_groups and is_first_turn else replica)
+
+    def _home_of(self, request: Request) -> tuple[SyncedServer, int]:
+        """A new group goes where the load is least, and its later requests follow it."""
+        home = self._homes.setdefault(request.group, min(self._loads, key=self._loads.__getitem__))
+        self._loads[home] += len(request.prompt.ids) + request.shared_by * (request.max_tokens or self._max_tokens)
+        if len(self._homes) > REMEMBERED_GROUPS:
+            self._homes.popitem(last=False)
+        return home

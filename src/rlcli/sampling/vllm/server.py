@@ -14,6 +14,7 @@ from rlcli.sampling.vllm.client import RequestRefused, ServerDown, VllmClient
 from rlcli.sampling.vllm.command import ServeCommand
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.system.errors import RunError, ServerLost
+from rlcli.system.event_loop import EventLoop
 from rlcli.system.watchdog import WatchedProcess
 
 log = logging.getLogger(__name__)
@@ -29,9 +30,9 @@ class Server:
     version: str | None = None  # If it is known before the server answers.
     is_ours = False
 
-    def __init__(self, listing: ServerRecord, timeout: float) -> None:
-        self.listing = listing
-        self.client = VllmClient(listing, timeout)
+    def __init__(self, record: ServerRecord, timeout: float, loop: EventLoop) -> None:
+        self.record = record
+        self.client = VllmClient(record, timeout, loop)
         self._timeout = timeout
 
     def wait_until_healthy(self) -> None:
@@ -41,7 +42,8 @@ class Server:
             if ending := self.ending():
                 raise self.failure(f"vLLM {ending} before it was ready")
             now = time.monotonic()
-            if progress != (progress := self._progress()):
+            before, progress = progress, self._progress()
+            if progress != before:
                 last_sign_of_life = now
             if now > min(last_sign_of_life + self._timeout, started + MAX_TIMEOUTS_WHILE_BUSY * self._timeout):
                 raise self.failure(
@@ -52,12 +54,13 @@ class Server:
 
     def _progress(self) -> object:
         """Something that changes for as long as the server is busy starting."""
-        return _size(self.listing.log) if self.listing.log else None
+        return _size(self.record.log) if self.record.log else None
 
     def ending(self) -> str | None:
         """How the server ended, if we know that it has."""
-        was_listed = bool(self.listing.model)
-        return "exited" if was_listed and all(one.port != self.listing.port for one in registry.listings()) else None
+        was_registered = bool(self.record.model)
+        is_registered = any(other.port == self.record.port for other in registry.records())
+        return "exited" if was_registered and not is_registered else None
 
     def give_up(self, error: ServerDown) -> None:
         """End a server that has failed, so that its memory is free. Raises if it is not ours to end."""
@@ -75,16 +78,18 @@ class Server:
             raise self.failure(str(error)) from None
 
     def failure(self, cause: str) -> RunError:
-        if not self.listing.log:
+        if not self.record.log:
             return RunError(f"{cause}.")
         lines = self._log_text().splitlines()
         # vLLM's front end ends on a long traceback that only says "see root cause above".
         causes = [line for line in lines[:-LOG_TAIL_LINES] if re.search(r"\bERROR\b.* \w+(Error|Exception): ", line)]
-        shown = [*causes[:1], *(["..."] if causes else []), *lines[-LOG_TAIL_LINES:]]
-        return RunError("\n".join([f"{cause}. The end of {self.listing.log}:", *(line[:400] for line in shown)]))
+        shown = lines[-LOG_TAIL_LINES:]
+        if causes:
+            shown = [causes[0], "...", *shown]
+        return RunError("\n".join([f"{cause}. The end of {self.record.log}:", *(line[:400] for line in shown)]))
 
     def _log_text(self) -> str:
-        with suppress(OSError), Path(self.listing.log or "").open("rb") as file:
+        with suppress(OSError), Path(self.record.log or "").open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 64 * 1024))
             return file.read().decode(errors="replace")
         return ""
@@ -96,16 +101,16 @@ class Server:
 class OwnServer(Server):
     is_ours = True
 
-    def __init__(self, command: ServeCommand, version: str | None) -> None:
-        super().__init__(command.listing, command.config.trl.vllm_server_timeout)
+    def __init__(self, command: ServeCommand, version: str | None, loop: EventLoop) -> None:
+        super().__init__(command.record, command.spec.timeout, loop)
         self.version = version
         self._command = command
         self._restarts = 0
         self._process = self._start()
 
     def _start(self) -> WatchedProcess:
-        assert self.listing.log
-        with Path(self.listing.log).open("ab") as output:
+        assert self.record.log
+        with Path(self.record.log).open("ab") as output:
             return WatchedProcess(self._command.arguments, self._command.environment, output)
 
     def wait_until_healthy(self) -> None:
@@ -149,7 +154,7 @@ class OwnServer(Server):
         if self._restarts == MAX_RESTARTS:
             raise self.failure(f"{error}, after {MAX_RESTARTS} restarts")
         self._restarts += 1
-        log.warning(f"{error}. Restarting it ({self._restarts} of {MAX_RESTARTS}). See {self.listing.log}.")
+        log.warning(f"{error}. Restarting it ({self._restarts} of {MAX_RESTARTS}). See {self.record.log}.")
         self._process = self._start()
 
     def close(self) -> None:

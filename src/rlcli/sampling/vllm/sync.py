@@ -10,13 +10,11 @@ from torch import Tensor
 from rlcli.models.gathered import GatheredPolicy
 from rlcli.models.weights import has_plain_adapter
 from rlcli.sampling.vllm import proof
-from rlcli.sampling.vllm.check import GapCheck
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.installation import importable_version
 from rlcli.sampling.vllm.nccl import NcclTransfer
-from rlcli.sampling.vllm.probe import Probe
+from rlcli.sampling.vllm.probe import GapCheck, SyncProbe
 from rlcli.sampling.vllm.proof import Answer, ChecksumProof
-from rlcli.sampling.vllm.scratch import scratch_for
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part, checksum
 from rlcli.sampling.vllm.transfer import (
     ADAPTER_PREFIX,
@@ -24,6 +22,7 @@ from rlcli.sampling.vllm.transfer import (
     FileTransfer,
     FullTransfer,
     Weights,
+    scratch_for,
     unload_adapter,
 )
 from rlcli.system.errors import RunError
@@ -36,10 +35,10 @@ class WeightSync:
     _full: FullTransfer
     _adapter: AdapterTransfer | None
 
-    def __init__(self, connection: Connection, whole: GatheredPolicy) -> None:
+    def __init__(self, connection: Connection, policy: GatheredPolicy) -> None:
         self._connection = connection
-        self._whole = whole
-        self._probe = Probe(connection, whole)
+        self._policy = policy
+        self._probe = SyncProbe(connection, policy)
         self._gap_check = GapCheck()
         self._base_proof, self._adapter_proof = ChecksumProof(), ChecksumProof()
         self._scratch = ExitStack()
@@ -50,32 +49,32 @@ class WeightSync:
         self._attach()
 
     def _attach(self) -> None:
-        connection, policy = self._connection, self._whole.policy
-        client, facts, link = connection.client, connection.facts, connection.link
+        connection, policy = self._connection, self._policy.policy
+        client, facts, use = connection.client, connection.facts, connection.use
         self._dtype: torch.dtype = getattr(torch, facts.dtype)
         self._answers: list[Answer] | None = None  # To the latest probe.
         self._base_held: list[Checksums] = []  # Under an adapter, where it must never change.
-        self._base_is_stale = connection.lease.weights_changed or link.base_differs
+        self._base_is_stale = use.base_differs or not connection.has_original_weights
         sends_adapter = has_plain_adapter(policy.model, facts.max_lora_rank)
         # The engine's wire format changes between versions.
-        uses_nccl = link.has_own_gpus and facts.has_nccl and importable_version() == facts.version
+        uses_nccl = use.has_own_gpus and facts.has_nccl and importable_version() == facts.version
 
-        base_size, size = link.base_parameters * self._dtype.itemsize, 0
+        base_size, size = use.base_parameters * self._dtype.itemsize, 0
         if sends_adapter:
             trained = sum(parameter.numel() for parameter in policy.trained_parameters().values())
-            size = trained * self._dtype.itemsize * (link.versions_in_flight + 1)
+            size = trained * self._dtype.itemsize * (use.versions_in_flight + 1)
         if not uses_nccl and (self._base_is_stale or not sends_adapter):
             size += base_size
         self._scratch.close()
-        self.folder = (scratch := self._scratch.enter_context(scratch_for(connection, size))).path
-        self._adapter = AdapterTransfer(client, self.folder, link.versions_in_flight) if sends_adapter else None
+        self.folder, place = self._scratch.enter_context(scratch_for(connection, size))
+        self._adapter = AdapterTransfer(client, self.folder, use.versions_in_flight) if sends_adapter else None
         self._full = FileTransfer(client, self.folder, base_size)
         if uses_nccl:
-            self._full = NcclTransfer(client, connection.server.listing, base_size)
+            self._full = NcclTransfer(client, connection.server.record, base_size)
         kind = "merged" if policy.has_adapter else "full"
-        self.route = f"{kind} weights, through {'NCCL' if uses_nccl else scratch.place}"
+        self.route = f"{kind} weights, through {'NCCL' if uses_nccl else place}"
         if sends_adapter:
-            self.route = f"the adapter alone, through {scratch.place}"
+            self.route = f"the adapter alone, through {place}"
         for name in facts.adapters:
             if name.startswith(ADAPTER_PREFIX):
                 unload_adapter(client, name)
@@ -83,7 +82,7 @@ class WeightSync:
     def update(self, version: int) -> float:
         """Wake the server with the current weights. Returns the gap between its log-probs and the trainer's."""
         gap = self._update_adapter(self._adapter, version) if self._adapter else self._update_all(version)
-        is_float32 = self._dtype == self._whole.policy.hardware.dtype == torch.float32
+        is_float32 = self._dtype == self._policy.policy.hardware.dtype == torch.float32
         self._gap_check.judge(gap, version, is_float32)
         return gap
 
@@ -93,7 +92,7 @@ class WeightSync:
         is_proved = self._base_proof.judge(by_part(sent.items()), self._connection.checksums(), version)
         reading = self._probe.read()
         # Running requests must never meet weights that were changed on purpose.
-        may_challenge = self._connection.link.versions_in_flight == 1 or self._answers is None
+        may_challenge = self._connection.use.versions_in_flight == 1 or self._answers is None
         if not is_proved and may_challenge and self._may_be_stale(reading.answers):
             self._send_all(lambda: self._weights(is_challenge=True))
             challenged = self._probe.answers()
@@ -112,7 +111,7 @@ class WeightSync:
         if connection.sleeps:
             self._check_base_survived(version)
 
-        matrices = self._whole.adapter_weights(self._dtype)
+        matrices = self._policy.adapter_weights(self._dtype)
         name = transfer.send(matrices, version)
         connection.target = connection.target | {"model": name}
         reading = self._probe.read()  # First, as a request puts the adapter into the slot that the checksums read.
@@ -148,7 +147,7 @@ class WeightSync:
         self, checksums: Checksums | None = None, is_challenge: bool = False
     ) -> Generator[tuple[str, Tensor], None, None]:
         """All weights, or the base under an adapter that travels alone. `checksums` is filled in on the way."""
-        with closing(self._whole.weights(self._dtype, merged=self._adapter is None)) as weights:
+        with closing(self._policy.weights(self._dtype, merged=self._adapter is None)) as weights:
             for name, tensor in weights:
                 if checksums is not None and tensor.is_floating_point():
                     checksums[name] = checksum(tensor)
@@ -156,7 +155,7 @@ class WeightSync:
 
     def _send_all(self, weights: Weights) -> None:
         connection, client = self._connection, self._connection.client
-        is_in_flight = connection.link.versions_in_flight > 1
+        is_in_flight = connection.use.versions_in_flight > 1
         connection.wake_weights()
         if is_in_flight:
             client.post("/pause", mode="keep", clear_cache=False)

@@ -1,9 +1,12 @@
-"""Get weights to the server through files: an adapter, or all of them."""
+"""Get weights to the server through files, in shared memory if it can be: an adapter, or all of them."""
 
 import json
+import os
 import shutil
+import subprocess
+import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 from uuid import uuid4
@@ -12,9 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlcli.models.weights import save_shards
-from rlcli.sampling.vllm.client import VllmClient
+from rlcli.sampling.vllm.client import RequestRefused, VllmClient
+from rlcli.sampling.vllm.connection import Connection
+from rlcli.sampling.vllm.standalone.rlcli_gate import SIGHT_ROUTE
 
 ADAPTER_PREFIX = "rlcli-"
+SHARED_MEMORY = Path("/dev/shm")
+SPARE_ROOM = 1.2
 SLOWEST_BYTES_PER_SECOND = 50e6  # A transfer gets this much time, beyond the usual timeout.
 
 Weights = Callable[[], Generator[tuple[str, Tensor], None, None]]
@@ -95,3 +102,34 @@ class FileTransfer:
 
     def close(self) -> None:
         pass
+
+
+@contextmanager
+def scratch_for(connection: Connection, size: int) -> Iterator[tuple[Path, str]]:
+    """The fastest folder that has room for so many bytes and that the server sees, with its name for the user."""
+    for parent, place in ((SHARED_MEMORY, "shared memory"), (Path(tempfile.gettempdir()), "the temporary folder")):
+        if os.access(parent, os.W_OK) and shutil.disk_usage(parent).free > SPARE_ROOM * size:
+            with _removed_however_we_end(parent) as folder:
+                if _is_seen(connection, folder):
+                    yield folder, place
+                    return
+    yield connection.use.shared_folder, "files in `output_dir`"
+
+
+def _is_seen(connection: Connection, folder: Path) -> bool:
+    with suppress(RequestRefused):  # A server without rlcli's routes.
+        return bool(connection.client.get(SIGHT_ROUTE, path=str(folder)))
+    return False
+
+
+@contextmanager
+def _removed_however_we_end(parent: Path) -> Iterator[Path]:
+    """Files in shared memory would outlast a killed run. A shell removes them when its pipe from us closes."""
+    with tempfile.TemporaryDirectory(prefix="rlcli-weights-", dir=parent) as folder:
+        command = ["sh", "-c", 'read -r line; rm -rf -- "$0"', folder]
+        cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        try:
+            yield Path(folder)
+        finally:
+            cleaner.kill()
+            cleaner.communicate()

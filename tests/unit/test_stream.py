@@ -2,16 +2,19 @@
 
 import json
 import signal
+import threading
+from functools import partial
 
 import pytest
 import torch
 
 import rlcli
-from rlcli.commands.build import open_trainer
-from rlcli.sampling.builtin.batch import BuiltinSampler
+from rlcli.commands.train import open_trainer
+from rlcli.system import interrupts
 from tests.support.batches import trained_weights
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.runs import read_jsonl, saved_weights, without_timings
+from tests.support.samplers import Watched
 
 IN_ORDER = {"shuffle_merged_datasets": False, "trl.reward_funcs": ["judge.f"]}
 # By the row's answer: 0 is all wrong, 1 all right, 2 and 3 the same but neither, and the others have a signal.
@@ -26,18 +29,21 @@ def trained(project, key="prompt"):
     return [(row["step"], row[key][4] if key == "prompt" else row[key]) for row in project.read("rollouts")[::4]]
 
 
-def test_rollouts_lag_by_at_most_the_bound_and_none_is_sampled_in_vain(project, monkeypatch):
+def train_watched(project, keys, watch):
+    with (
+        interrupts.handling(),
+        open_trainer(project.config(keys), wrap_sampler=partial(Watched, watch=watch)) as trainer,
+    ):
+        trainer.run()
+
+
+def test_rollouts_lag_by_at_most_the_bound_and_none_is_sampled_in_vain(project):
     sampled = []
-    monkeypatch.setattr(
-        BuiltinSampler,
-        "sample",
-        lambda self, asked, real=BuiltinSampler.sample: sampled.extend(asked) or real(self, asked),
-    )
-    project.train({"rollout.async_steps": 2, "max_steps": 5, "shuffle_merged_datasets": False})
+    train_watched(project, {"rollout.async_steps": 2, "max_steps": 5, "shuffle_merged_datasets": False}, sampled.append)
     assert trained(project, "policy_version")[::2] == [(1, 0), (2, 0), (3, 0), (4, 1), (5, 2)]
     assert [row["policy_lag"] for row in project.read("metrics")] == [0, 1, 2, 2, 2]
     assert "".join(number for _, number in trained(project)) == "0123456701"
-    assert len(sampled) == 10
+    assert len(sampled) == 10 * 4
 
 
 def test_the_loss_corrects_for_the_lag(project):
@@ -98,25 +104,21 @@ def test_active_sampling_gives_up_with_advice_when_nothing_has_a_signal(project)
         project.train(keys | {"rollout.active_sampling": True})
 
 
-@pytest.mark.parametrize("stop_in_call", [5, 6, 7])
-def test_a_run_stopped_while_it_refills_a_lagging_step_resumes_bit_identical(project, monkeypatch, stop_in_call):
+@pytest.mark.parametrize("stop_at_place", [10, 12, 14])
+def test_a_run_stopped_while_it_refills_a_lagging_step_resumes_bit_identical(project, stop_at_place):
     project.write("judge.py", JUDGE)
     keys = IN_ORDER | {"rollout.active_sampling": True, "rollout.async_steps": 1, "max_steps": 5, "trl.beta": 0.1}
     keys |= {"objective.adaptive_kl": {"horizon": 10}, "auto_resume_from_checkpoints": True}
     unbroken = project.train(keys | {"output_dir": str(project.folder / "unbroken")})
-    calls = []
 
-    def interrupted(self, requests, real=BuiltinSampler.sample):
-        calls.append(requests)
-        if len(calls) == stop_in_call:
-            signal.raise_signal(signal.SIGTERM)
-        return real(self, requests)
+    def interrupt(request):
+        if (request.group, request.number) == (stop_at_place, 0):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
 
-    monkeypatch.setattr(BuiltinSampler, "sample", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        project.train(keys)
+        train_watched(project, keys, interrupt)
     [loop] = project.output.glob("checkpoint-*/loop.json")
-    assert {job["groups"] is None for job in json.loads(loop.read_text())["loader"]["jobs"]} == {True, False}
+    assert [len(group["episodes"]) for group in json.loads(loop.read_text())["stream"]["groups"]] == [4, 4]
     project.train(keys)
     assert torch.equal(saved_weights(project.output), saved_weights(unbroken))
     for log in ("metrics", "rollouts"):

@@ -1,0 +1,120 @@
+"""A run's logs: writing their rows, and reading them back. docs/output.md describes the fields."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypeGuard
+
+from safetensors import SafetensorError
+
+from rlcli.reporting.metrics import reward_means
+from rlcli.system.errors import RunError
+from rlcli.system.secrets import hide_in_text
+from rlcli.types import Batch, TokenSequence
+
+METRICS, ROLLOUTS, EVALUATIONS = "metrics.jsonl", "rollouts.jsonl", "eval.jsonl"
+RESOLVED_CONFIG, REPORT = "config.resolved.yaml", "report.html"
+TENSORBOARD_EVENTS, WANDB_RUN_ID = "runs/events.out.tfevents.*.rlcli", "wandb/rlcli-run-id"
+
+Row = dict[str, Any]
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write to {folder}: {error}. Free some space, or change `output_dir`.") from None
+
+
+def append_rows(log: Path, rows: Iterable[Row]) -> None:
+    lines = "".join(json.dumps(_as_json(row), default=str) + "\n" for row in rows)
+    with writing_to(log.parent), log.open("a", encoding="utf-8") as file:
+        file.write(lines)
+
+
+def _as_json(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[0], int):  # Token ids need no look.
+        return list(map(_as_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
+    for number, group in enumerate(batch.groups):
+        for episode in group.episodes:
+            first, *later = episode.sequences
+            row = {
+                "step": step,
+                "group": number,
+                "dataset": hide_in_text(group.task.dataset),
+                "prompt": group.task.prompt,
+                "completion": episode.text,
+                "prompt_ids": first.prompt.ids,
+                "completion_ids": first.ids,
+                "finish_reason": "length" if episode.stop_reason == "length" else "stop",
+                "stop_reason": episode.stop_reason,
+                "rewards": episode.rewards,
+                "advantage": episode.advantage,
+                "policy_version": episode.policy_version,
+            }
+            if episode.messages:
+                row |= {"loss_mask": first.loss_mask, "messages": episode.messages}
+            if later:
+                row["sequences"] = list(map(_sequence_row, [first, *later]))
+            if episode.extra:
+                row["extra"] = episode.extra
+            yield row
+
+
+def _sequence_row(sequence: TokenSequence) -> Row:
+    return {"prompt_ids": sequence.prompt.ids, "completion_ids": sequence.ids, "loss_mask": sequence.loss_mask}
+
+
+@dataclass
+class History:
+    """The metrics and evaluations so far."""
+
+    steps: list[Row] = field(default_factory=list)
+    evaluations: list[Row] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "History":
+        return cls(list(_rows(folder / METRICS)), list(_rows(folder / EVALUATIONS)))
+
+    @property
+    def reward_names(self) -> list[str]:
+        return list(reward_means((self.steps or self.evaluations or [{}])[-1]))
+
+    def influence(self) -> dict[str, float]:
+        """Each reward's mean share of the advantage. Nothing for a single reward."""
+        shares = {name: mean_of(self.steps, f"rewards/{name}/influence") for name in self.reward_names}
+        return {name: share for name, share in shares.items() if share is not None}
+
+
+def values_of(rows: Iterable[Row], key: str) -> list[float]:
+    return [value for row in rows if is_number(value := row.get(key))]
+
+
+def mean_of(rows: Iterable[Row], key: str) -> float | None:
+    values = values_of(rows, key)
+    return fmean(values) if values else None
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _rows(log: Path) -> Iterator[Row]:
+    """A run that is writing, or was killed, may have left half a line."""
+    with suppress(FileNotFoundError), log.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, RecursionError):
+                if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                    yield row

@@ -1,0 +1,175 @@
+"""A reward as it lives in a worker: made from its entry in the config, and called as TRL calls it."""
+
+import inspect
+import json
+import math
+import numbers
+import random
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from rlcli.config.code_paths import is_model_path
+from rlcli.config.specs import FunctionSpec, RewardsSpec
+from rlcli.system.errors import UserError, user_traceback
+from rlcli.types import Observations
+from rlcli.workers.host import then
+from rlcli.workers.importing import import_callable
+
+SIGNS_OF_A_REWARD = {"prompts", "completions", "completion_ids"}
+
+
+@dataclass(frozen=True)
+class Reward:
+    """What the trainer knows of a reward. The function itself stays where it was imported."""
+
+    index: int
+    name: str
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    settled: tuple[str, ...] = ()  # Given in `kwargs`, so that no column may replace them.
+    takes_any: bool = False
+    is_model: bool = False
+    takes_text: bool = False  # It gets strings although the prompts are chats.
+    probe_scores: tuple[float, ...] = ()
+
+    def asks_for(self, argument: str) -> bool:
+        return argument not in self.settled and (self.takes_any or argument in (*self.required, *self.optional))
+
+
+@dataclass(frozen=True)
+class Call:
+    reward: Reward
+    arguments: dict[str, Any]
+    origins: list[str]  # Of each completion's row.
+    seed: int
+
+
+@dataclass
+class Answer:
+    scores: list[float | None] = field(default_factory=list)
+    observations: Observations = field(default_factory=dict)  # From `log_metric`.
+    extra: dict[str, list[Any]] = field(default_factory=dict)  # From `log_extra`.
+
+
+class RewardFunction:
+    def __init__(self, spec: RewardsSpec, index: int, with_weights: bool) -> None:
+        entry = spec.functions[index]
+        _seed_libraries(spec.seed)
+        self._function: Callable[..., Any]
+        if is_model_path(entry.path, entry.search):
+            from rlcli.rewards.model import RewardModel  # Most workers never need torch.
+
+            name = entry.name or entry.path.rstrip("/").rpartition("/")[2]
+            self._reward = Reward(index, name, ("prompts", "completions"), is_model=True)
+            self._function = RewardModel(entry, spec.trust_remote_code, with_weights)
+        else:
+            self._reward, self._function = _load_function(entry, index)
+
+    def describe(self, _: None) -> Reward:
+        return self._reward
+
+    def score(self, call: Call) -> Any:
+        """An `Answer`, or a coroutine that gives one."""
+        answer = Answer()
+
+        def log_metric(name: str, value: float) -> None:
+            answer.observations.setdefault(str(name), []).append(float(value))
+
+        def log_extra(column: str, values: Iterable[Any]) -> None:
+            answer.extra[str(column)] = logged = json.loads(json.dumps(list(values), default=str))
+            if len(logged) != len(call.origins):
+                raise ValueError(f"log_extra needs one value for each of {len(call.origins)} completions")
+
+        def finish(result: Any) -> Answer:
+            answer.scores = _checked(result, call)
+            return answer
+
+        loggers = {log.__name__: log for log in (log_metric, log_extra) if call.reward.asks_for(log.__name__)}
+        _seed_libraries(call.seed)
+        return then(self._function(**call.arguments | loggers), finish)
+
+
+def _load_function(entry: FunctionSpec, index: int) -> tuple[Reward, Callable[..., Any]]:
+    named = import_callable(entry)
+    try:
+        function = _made_from(named, entry.kwargs)
+        parameters = inspect.signature(function).parameters.values()
+    except UserError as error:
+        raise UserError(f"`{entry.key}`: {error}") from None
+    except Exception as error:
+        raise UserError(
+            f"`{entry.key}`: cannot make a reward of `{entry.path}`. Check its `kwargs`.\n{user_traceback(error)}"
+        ) from None
+    by_name = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    reward = Reward(
+        index,
+        name=entry.name or _name_of(function, named),
+        required=tuple(p.name for p in by_name if p.default is p.empty),
+        optional=tuple(p.name for p in by_name if p.default is not p.empty),
+        settled=tuple(function.keywords) if isinstance(function, partial) else (),
+        takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
+    )
+    return reward, function
+
+
+def _made_from(named: Callable[..., Any], kwargs: dict[str, Any] | None) -> Callable[..., Any]:
+    """A class or a factory is called with `kwargs`. A reward has them bound to it."""
+    signature = inspect.signature(named)
+    if not inspect.isclass(named) and SIGNS_OF_A_REWARD & signature.parameters.keys():
+        signature.bind_partial(**kwargs or {})
+        return partial(named, **kwargs) if kwargs else named
+    if kwargs is None and not inspect.isclass(named) and "Callable" not in str(signature.return_annotation):
+        return named
+    made: Callable[..., Any] = named(**kwargs or {})
+    if not callable(made):
+        raise UserError(f"it was called with its `kwargs` and returned a {type(made).__name__}, not a reward function.")
+    return made
+
+
+def _name_of(function: Any, factory: Any) -> str:
+    """A factory's inner function is often called just `reward`, so then the factory's name says more."""
+    for candidate in (function, factory):
+        unwrapped = getattr(candidate, "func", candidate)  # It may be a functools.partial.
+        if (name := getattr(unwrapped, "__name__", "reward")) not in ("reward", "<lambda>"):
+            return str(name)
+    return str(getattr(factory, "__name__", type(factory).__name__)).strip("<>")
+
+
+def _seed_libraries(seed: int) -> None:
+    """So that a reward that draws random numbers gives the same scores after a resume."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def _checked(result: Any, call: Call) -> list[float | None]:
+    """Anything but one number or None for each completion is refused."""
+
+    def refuse(what: str) -> UserError:
+        return UserError(
+            f"`{call.reward.name}` returned {what}. "
+            f"It must return a list of {len(call.origins)} finite numbers, one per completion, or None for no score."
+        )
+
+    result = _without_arrays(result)
+    if callable(result):
+        raise refuse("a function (a factory needs `kwargs: {}` in its entry)")
+    if not isinstance(result, Sequence) or isinstance(result, str | bytes | Mapping):
+        raise refuse(f"a {type(result).__name__} ({result!r:.60})")
+    if len(result) != len(call.origins):
+        raise refuse(f"{len(result)} value{'' if len(result) == 1 else 's'}")
+    scores: list[float | None] = []
+    for value, origin in zip(map(_without_arrays, result), call.origins, strict=True):
+        if value is not None and (not isinstance(value, numbers.Real) or math.isinf(value)):
+            raise refuse(f"{value!r:.60} for {origin}")
+        scores.append(None if value is None or math.isnan(value) else float(value))  # NaN is no score, as in TRL.
+    return scores
+
+
+def _without_arrays(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

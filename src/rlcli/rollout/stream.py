@@ -1,0 +1,157 @@
+"""The groups of a run. Its tasks form one endless stream, epoch after epoch, and are trained on in that order.
+
+position                     end of the queue
+v                            v
+| this step | async_steps... |
+
+A group starts when it is admitted to the queue. A step takes at least `prompts_per_step` groups from the front, so no
+group waits for longer than `async_steps`, and nothing that was sampled is ever too far off-policy to be trained on.
+"""
+
+import logging
+from collections import Counter
+from concurrent.futures import Future
+from functools import lru_cache
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlcli.config.specs import CreditSpec, Schedule, StreamSpec
+from rlcli.data.tasks import TaskSet
+from rlcli.rollout.credit import has_signal
+from rlcli.rollout.groups import GroupRunner, slowest
+from rlcli.storage.stored_groups import group_record, restore_group
+from rlcli.system.errors import RunError
+from rlcli.system.seeds import Purpose, derive_seed
+from rlcli.types import Batch, Group, Metrics
+
+log = logging.getLogger(__name__)
+
+# Active sampling gives up on a step after this many times its prompts, or this many, whichever is more.
+MOST_REFILLS, FEWEST_TRIES = 32, 256
+
+
+class Stream:
+    def __init__(
+        self,
+        tasks: TaskSet,
+        held_out: TaskSet | None,
+        runner: GroupRunner,
+        spec: StreamSpec,
+        credit: CreditSpec,
+        schedule: Schedule,
+    ) -> None:
+        self.held_out = held_out
+        self._tasks = tasks
+        self._runner = runner
+        self._spec = spec
+        self._credit = credit
+        self._schedule = schedule
+        self._position = 0  # The tasks that finished steps have used.
+        self._queue: list[Group] = []
+        self._futures: list[Future[Group]] = []  # One for each group of the queue, once that has started.
+
+    def next_batch(self, steps_done: int) -> Batch:
+        """Its groups stay in the queue until `consume`, so a run that stops before then comes back to them."""
+        size, spec = self._schedule.prompts_per_step, self._spec
+        later_steps = max(0, self._schedule.steps - steps_done - 1)
+        ahead = size * min(spec.async_steps, later_steps)
+        limit = max(MOST_REFILLS * size, FEWEST_TRIES) if spec.active_sampling else size
+
+        batch, taken = Batch([]), 0
+        seconds: Counter[str] = Counter()
+        # This goes round once, unless active sampling replaces the groups that have no signal.
+        while len(batch.groups) < size and taken < limit:
+            start, taken = taken, min(limit, taken + size - len(batch.groups))
+            self._admit(taken + ahead, steps_done)
+            groups = [self._runner.loop.wait_for(future) for future in self._futures[start:taken]]
+            seconds.update(slowest(groups))
+            for group in groups:
+                if spec.drops_groups and not has_signal(group, self._credit):
+                    batch.dropped.append(group)
+                else:
+                    batch.groups.append(group)
+        if spec.active_sampling and len(batch.groups) < size:
+            self._report_shortfall(batch)
+        batch.metrics = dict(seconds) | self._metrics(batch, steps_done)
+        return batch
+
+    def consume(self, batch: Batch) -> None:
+        count = len(batch.sampled)
+        self._position += count
+        del self._queue[:count], self._futures[:count]
+
+    def held_out_batch(self, steps_done: int) -> Batch:
+        assert self.held_out
+        return self._runner.evaluate(self.held_out, self._spec.evaluation_group_size, self._spec.seed, steps_done)
+
+    def state(self, steps_done: int) -> dict[str, Any]:
+        """As of the last finished step. A resumed run admits the later groups again, and so repeats them exactly."""
+
+        async def records() -> list[dict[str, Any]]:
+            return [group_record(group) for group in self._queue if group.steps_done < steps_done]
+
+        # On the event loop, no group can change while it is written out.
+        return {"position": self._position, "groups": self._runner.loop.run(records())}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._position = state["position"]
+        for place, record in enumerate(state["groups"], self._position):
+            self._queue.append(restore_group(self._group_at(place), record))
+        if not all(self._runner.fits(group, self._spec.group_size) for group in self._queue if group.episodes):
+            log.info("The stored rollouts no longer fit the data or the settings, so their prompts are sampled anew.")
+            self._queue = []
+
+    def _admit(self, count: int, steps_done: int) -> None:
+        """Fill the queue up to so many groups, and start them."""
+        for number in range(count - len(self._queue)):
+            group = self._group_at(self._position + len(self._queue))
+            group.number, group.steps_done = number % self._schedule.prompts_per_step, steps_done
+            self._queue.append(group)
+        self._futures += self._runner.start(self._queue[len(self._futures) :], self._spec.group_size)
+
+    def _group_at(self, place: int) -> Group:
+        epoch, index = divmod(place, len(self._tasks))
+        if self._spec.shuffles:
+            index = int(_shuffled(len(self._tasks), derive_seed(self._spec.seed, Purpose.ORDER, epoch))[index])
+        return Group(self._tasks[index], seed=derive_seed(self._spec.seed, Purpose.TRAINING, place), place=place)
+
+    def _metrics(self, batch: Batch, steps_done: int) -> Metrics:
+        metrics: Metrics = {"epoch": (self._position + len(batch.sampled)) / len(self._tasks)}
+        if self._spec.async_steps:
+            episodes = [episode for group in batch.sampled for episode in group.episodes]
+            metrics["policy_lag"] = fmean(steps_done - episode.policy_version for episode in episodes)
+        if self._spec.drops_groups:
+            counts = Counter(map(self._why_dropped, batch.dropped))
+            metrics |= {f"filtered/{kind}": counts[kind] for kind in ("all_wrong", "all_right", "other")}
+        return metrics
+
+    def _why_dropped(self, group: Group) -> str:
+        scores = [
+            score
+            for episode in group.episodes
+            for score, weight in zip(episode.rewards.values(), self._credit.weights, strict=True)
+            if weight > 0 and score is not None
+        ]
+        if scores and max(scores) <= 0:
+            return "all_wrong"
+        return "all_right" if scores and min(scores) >= 1 else "other"
+
+    def _report_shortfall(self, batch: Batch) -> None:
+        counts = Counter(map(self._why_dropped, batch.dropped))
+        message = (
+            f"Only {len(batch.groups)} of {len(batch.sampled)} groups in a row had a signal ({counts['all_wrong']} "
+            f"were all wrong, and {counts['all_right']} all right). Use easier or harder prompts, raise "
+            "`trl.num_generations`, or check the rewards with `rlcli validate`."
+        )
+        if not batch.groups:
+            self._queue, self._futures = [], []  # Once the cause is mended, a resumed run must not meet these scores.
+            raise RunError(message)
+        log.warning(message)
+
+
+@lru_cache(maxsize=1)
+def _shuffled(rows: int, seed: int) -> NDArray[np.int64]:
+    return np.random.default_rng(seed).permutation(rows)

@@ -1,0 +1,99 @@
+"""Ask vLLM for completions, and read its log-probs so that they can be compared with the trainer's.
+
+Raw log-probs ignore every sampling setting, so they serve at temperature 1. Processed ones are normalised over the
+tokens that top-k, top-p and min-p leave. Then the trainer needs those candidates, to normalise its own over the same.
+"""
+
+import math
+from typing import Any
+
+from rlcli.config.specs import SamplingSpec
+from rlcli.data.renderer import CompletionDecoder
+from rlcli.sampling.protocol import Request
+from rlcli.sampling.vllm.client import RequestRefused, ServerDown
+from rlcli.sampling.vllm.command import MAX_CANDIDATES
+from rlcli.sampling.vllm.connection import ServerFacts, by_token_id
+from rlcli.types import Completion
+
+MAX_STOP_STRINGS = 4  # vLLM refuses more. We cut at the others afterwards.
+MINUS_INFINITY = -9999  # As vLLM writes it.
+
+
+class CompletionFormat:
+    def __init__(self, spec: SamplingSpec, decoder: CompletionDecoder, facts: ServerFacts, corrects: bool) -> None:
+        """`corrects` says whether the loss uses the server's log-probs."""
+        self._spec = spec
+        self._decoder = decoder
+        self._corrects = corrects
+        self._top_k = spec.top_k if spec.top_k > 0 else math.inf
+        self._candidates_asked = 0
+        self.has_logprobs = facts.logprobs_mode == "raw_logprobs" and spec.temperature == 1
+        if facts.logprobs_mode == "processed_logprobs" and spec.repetition_penalty == 1:
+            is_cut = spec.top_k > 0 or spec.top_p < 1 or spec.min_p > 0
+            if is_cut and corrects:
+                self._candidates_asked = int(min(self._top_k, MAX_CANDIDATES, facts.max_logprobs))
+            self.has_logprobs = not is_cut or self._candidates_asked > 0
+
+    @property
+    def note(self) -> str | None:
+        if self._corrects and not self.has_logprobs:
+            return (
+                "With these sampling settings vLLM reports log-probs of another distribution than the trainer's, so "
+                "the loss has no correction for sampler mismatch or lag. Every weight sync is still checked."
+            )
+        if 0 < self._candidates_asked < self._top_k:
+            return (
+                f"A token that was drawn from over {self._candidates_asked} candidates gets no correction for sampler "
+                f"mismatch or lag. With `trl.top_k: {self._candidates_asked}` or at temperature 1, all get it."
+            )
+        return None
+
+    def body(self, request: Request) -> dict[str, Any]:
+        spec = self._spec
+        return {
+            "prompt": request.prompt.ids,
+            "n": request.shared_by,
+            "seed": request.seed + request.number,  # vLLM too counts up from the seed for the `n` completions.
+            "max_tokens": request.max_tokens or spec.max_completion_length,
+            "temperature": spec.temperature,
+            "top_p": spec.top_p,
+            "top_k": max(spec.top_k, 0),
+            "min_p": spec.min_p,
+            "repetition_penalty": spec.repetition_penalty,
+            "ignore_eos": True,  # Our own list decides, as it does for the built-in sampler.
+            "stop_token_ids": sorted(self._decoder.end_ids),
+            "stop": self._decoder.stops[:MAX_STOP_STRINGS],
+            "skip_special_tokens": False,
+            "logprobs": self._candidates_asked,
+            "return_tokens_as_token_ids": True,
+            "return_token_ids": True,
+        }
+
+    def read(self, request: Request, reply: Any, version: int) -> list[Completion]:
+        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+        if len(choices) != request.shared_by:
+            raise RequestRefused("vLLM returned fewer completions than were asked for")
+        return [self._completion(choice, version) for choice in choices]
+
+    def _completion(self, choice: dict[str, Any], version: int) -> Completion:
+        ids, reason = choice["token_ids"], choice["finish_reason"]
+        if not ids or reason not in ("stop", "length"):
+            raise ServerDown(f"vLLM broke off a completion ({reason})")
+        if len(self._decoder.stops) > MAX_STOP_STRINGS:
+            ids = self._decoder.up_to_end(ids)
+        if self._decoder.has_ended(ids):
+            reason = "stop"
+        if not self.has_logprobs:
+            return Completion(ids, None, reason, version)
+        logprobs = choice["logprobs"]["token_logprobs"][: len(ids)]
+        if not self._candidates_asked:
+            return Completion(ids, logprobs, reason, version)
+        candidates = list(map(_candidates, choice["logprobs"]["top_logprobs"][: len(ids)]))
+        logprobs = [value if tokens else math.nan for value, tokens in zip(logprobs, candidates, strict=True)]
+        return Completion(ids, logprobs, reason, version, candidates)
+
+
+def _candidates(likeliest: dict[str, float]) -> list[int]:
+    """The list is empty unless it is complete, which shows in probabilities that add up to 1."""
+    kept = {token: value for token, value in by_token_id(likeliest).items() if value > MINUS_INFINITY}
+    return list(kept) if sum(map(math.exp, kept.values())) > 1 - 1e-4 else []
