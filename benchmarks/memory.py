@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rlcli.config.layout import make_layout
 from rlcli.config.loading import parse_config
 from rlcli.config.resolve import model_spec
+from rlcli.config.schedule import make_layout
 from rlcli.models.hardware import select_hardware
 from rlcli.models.loading import load_policy
 from rlcli.models.rows import Segment, build_row

@@ -38,7 +38,7 @@ def race(settings, arguments, with_trl):
 
         def is_done():
             if len(seconds) >= arguments.first_check and len(seconds) % arguments.every == 0:
-                accuracies.append(batch_metrics(ours.evaluator.run(0))["rewards/correctness/mean"])
+                accuracies.append(batch_metrics(ours.stream.held_out_batch(0))["rewards/correctness/mean"])
             return accuracies[-1] >= arguments.target
 
         def after_trl_step(theirs):
@@ -52,7 +52,7 @@ def race(settings, arguments, with_trl):
             make_trl_trainer(
                 settings | {"output_dir": f"{settings['output_dir']}-trl"}, arguments.micro_batch, after_trl_step
             ).train()
-        while not with_trl and not is_done() and ours.step < ours.plan.steps:
+        while not with_trl and not is_done() and ours.steps_done < ours.schedule.steps:
             started = time.perf_counter()
             ours.train_step()
             seconds.append(time.perf_counter() - started)

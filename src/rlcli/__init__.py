@@ -39,8 +39,7 @@ def train(
 
         launch_on_ray(config, num_processes)
     elif num_processes > 1 or num_nodes > 1 or node_rank:
-        from rlcli.launch.local import launch
-        from rlcli.launch.nodes import Nodes
+        from rlcli.launch.local import Nodes, launch
 
         launch(config, num_processes, Nodes(num_nodes, node_rank, main_process_ip, main_process_port))
     else:

@@ -6,13 +6,12 @@ import sys
 import pytest
 import torch
 
-from rlcli.commands.selftest import checks, memory, numerics, runs
-from rlcli.commands.selftest.checks import CHECKS, Check, run_check
-from rlcli.commands.selftest.machine import Machine
+from rlcli.commands.selftest import checks, numerics, runs
+from rlcli.commands.selftest.checks import CHECKS, Check, Machine, run_check
 from rlcli.commands.selftest.project import CheckFailed, Project
-from rlcli.models import kernels
+from rlcli.models import attention
 from rlcli.models.policy import Policy
-from rlcli.planning.gpus import parse_gpus
+from rlcli.planning.plan import parse_gpus
 from rlcli.training.optimizer import Optimizer
 from tests.support.runs import run_command
 from tests.support.vllm import EXECUTABLE, IS_INSTALLED
@@ -60,8 +59,8 @@ def test_a_check_that_hangs_or_crashes_is_a_failure(monkeypatch, function, secon
 
 
 def test_a_kernel_that_ignores_the_window_fails(project, monkeypatch):
-    real = kernels.causal_mask
-    monkeypatch.setattr(kernels, "causal_mask", lambda queries, keys, _, *rest: real(queries, keys, None, *rest))
+    real = attention.causal_mask
+    monkeypatch.setattr(attention, "causal_mask", lambda queries, keys, _, *rest: real(queries, keys, None, *rest))
     with pytest.raises(CheckFailed, match="relative error"):
         numerics.check_attention(project)
 
@@ -83,11 +82,11 @@ def test_the_check_for_two_gpus_passes_on_two_cpu_processes(project):
 
 
 def test_more_memory_than_was_planned_fails(project, monkeypatch):
-    monkeypatch.setattr(memory, "MEDIUM", {})
-    monkeypatch.setattr("rlcli.planning.gpus.visible_gpus", lambda: parse_gpus("H100"))
-    monkeypatch.setattr(memory, "_used_outside_torch", lambda: 0)
+    monkeypatch.setattr(runs, "MEDIUM", {})
+    monkeypatch.setattr("rlcli.commands.selftest.runs.visible_gpus", lambda: parse_gpus("H100"))
+    monkeypatch.setattr(runs, "_used_outside_torch", lambda: 0)
     monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda: 10**6)
-    assert memory.check_memory(project).startswith("an update's tensors: 0.00 GB measured")
+    assert runs.check_memory(project).startswith("an update's tensors: 0.00 GB measured")
     monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda: 10**9)
     with pytest.raises(CheckFailed, match=r"1\.00 GB measured, 0\.\d\d GB planned"):
-        memory.check_memory(project)
+        runs.check_memory(project)

@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from rlcli.planning.gpus import parse_gpus
+from rlcli.planning.plan import parse_gpus
 from rlcli.planning.planner import plan_devices
 from rlcli.sampling.vllm.registry import ServerRecord
 from tests.support.batches import LORA, make_config

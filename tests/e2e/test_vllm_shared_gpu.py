@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rlcli.commands.selftest import memory
+from rlcli.commands.selftest import runs
 from rlcli.commands.selftest.project import Project as SelftestProject
 from tests.support.batches import LORA
 from tests.support.runs import ROOT, Project
@@ -56,8 +56,8 @@ def test_a_server_that_forgets_its_weights_in_sleep_gets_them_before_its_cache(p
     """By way of the self-test's check, which takes its measurements from the ledger here."""
     ledger = importlib.import_module("ledger")
     importlib.import_module("tests.support.booked_trainer").install(monkeypatch)
-    monkeypatch.setattr(memory, "_used_outside_torch", lambda: int(ledger.held("0").get("vllm", 0) * 40e9))
-    finding = memory.check_vllm_sleep(SelftestProject(project.folder, str(project.folder / "bin/vllm")))
+    monkeypatch.setattr(runs, "_used_outside_torch", lambda: int(ledger.held("0").get("vllm", 0) * 40e9))
+    finding = runs.check_vllm_sleep(SelftestProject(project.folder, str(project.folder / "bin/vllm")))
     assert finding.startswith("awake: 20.00 GB measured")
 
     step = ["sleep at level 2", "update", "free", "wake the weights", "wake"]

@@ -13,7 +13,7 @@ from rlcli.models.loading import load_policy
 from rlcli.parallel.sharding import fill, full_tensor
 from rlcli.parallel.world import World
 from rlcli.rollout.credit import assign_advantages, make_minibatches
-from rlcli.sampling.builtin.batch import BatchSampler
+from rlcli.sampling.builtin.sampler import BatchSampler
 from rlcli.sampling.protocol import Request
 from rlcli.training.learner import Learner
 from rlcli.training.optimizer import Optimizer

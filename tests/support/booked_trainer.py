@@ -6,7 +6,7 @@ import ledger  # From tests/support/in_vllm, which must be on the path.
 
 from rlcli.commands import build
 from rlcli.models.hardware import Hardware
-from rlcli.planning.gpus import parse_gpus
+from rlcli.planning.plan import parse_gpus
 from rlcli.training.learner import Learner
 
 RESIDENT, PEAK = 0.1, 0.9
@@ -22,7 +22,7 @@ def install(patch):
 
         return booked
 
-    for module in ("rlcli.commands.devices", "rlcli.planning.gpus"):
+    for module in ("rlcli.commands.devices", "rlcli.commands.selftest.runs"):
         patch.setattr(f"{module}.visible_gpus", lambda: gpus)
     patch.setattr(Hardware, "memory_bytes", 1)  # So that it rehearses, as on a GPU.
     patch.setattr(build, "load_policy", booking("load", RESIDENT, build.load_policy))

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from rlcli.config.layout import make_layout
+from rlcli.config.schedule import make_layout
 from rlcli.models.hardware import Hardware
 from rlcli.models.rows import Segment, build_row
 from rlcli.models.weights import checkpoint_weights

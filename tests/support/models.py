@@ -5,9 +5,9 @@ import json
 from transformers import AutoConfig
 
 from rlcli.commands.devices import describe_run
-from rlcli.config.layout import make_layout
 from rlcli.config.resolve import model_spec
-from rlcli.planning.model_size import measure_model
+from rlcli.config.schedule import make_layout
+from rlcli.planning.workload import measure_model
 
 _sizes = {}
 

@@ -1,9 +1,8 @@
 import pytest
 
 from rlcli.config.resolve import data_spec, tokenizer_spec
-from rlcli.data.renderer import Renderer
+from rlcli.data.renderer import Renderer, load_tokenizer
 from rlcli.data.tasks import load_tasks
-from rlcli.data.tokenizer import load_tokenizer
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ import rlcli
 from rlcli.cli import app
 from rlcli.commands.train import open_trainer
 from rlcli.models import weights
-from rlcli.models.gathered import GatheredPolicy
 from rlcli.models.rows import Segment, build_row
-from rlcli.storage import hub
+from rlcli.models.weights import GatheredPolicy
+from rlcli.storage import export
 from tests.support.batches import CPU, LORA, learn, make_batch, make_config, make_learner, make_policy, trained_weights
 from tests.support.plain import flat, gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.runs import read_jsonl, saved_weights
@@ -124,14 +124,14 @@ def test_the_reference_moves_towards_the_policy_at_its_interval(keys, tiny_model
 
 
 def test_a_push_is_private_holds_only_the_model_and_can_be_retried(project, monkeypatch):
-    api = mock.create_autospec(hub.HfApi)
-    monkeypatch.setattr(hub, "HfApi", api)
-    monkeypatch.setattr(hub, "get_token", lambda: None)
+    api = mock.create_autospec(export.HfApi)
+    monkeypatch.setattr(export, "HfApi", api)
+    monkeypatch.setattr(export, "get_token", lambda: None)
     keys = LORA | {"hub_model_id": "owner/name"}
     with pytest.raises(rlcli.UserError, match="needs a Hub token"):
         project.train(keys)
 
-    monkeypatch.setattr(hub, "get_token", lambda: "token")
+    monkeypatch.setattr(export, "get_token", lambda: "token")
     api().upload_folder.side_effect = [OSError("connection reset"), None]
     with pytest.raises(rlcli.RunError, match=r"the result is in .*out, but the push .* failed: connection reset"):
         project.train(keys)

@@ -7,8 +7,7 @@ from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import probe
 from rlcli.models.head import Head
 from rlcli.system.errors import UserError
-from rlcli.training.micro_batch import make_micro_batch
-from rlcli.training.packing import pack_pieces
+from rlcli.training.packing import make_micro_batch, pack_pieces
 from rlcli.types import Batch, Episode, Group, Task, Turn
 from tests.support.batches import (
     CPU,

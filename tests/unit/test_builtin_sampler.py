@@ -4,7 +4,6 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from rlcli.config.resolve import sampling_spec
 from rlcli.data.renderer import CompletionDecoder
-from rlcli.sampling.builtin import batch
 from rlcli.sampling.builtin.drawing import TokenDrawer
 from rlcli.system.errors import RunError
 from tests.support import batches
@@ -40,7 +39,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(tiny_model, monk
     together = ids_of(sampler.sample(REQUESTS))
     assert ids_of(sampler.sample(requests_for([50, 51], 2, seed=2))) == together[4:6]
     assert ids_of(sampler.sample(requests_for([50, 51], 4, seed=3))) != together[4:]
-    monkeypatch.setattr(batch, "MAX_COMPLETIONS_AT_ONCE", 4)
+    monkeypatch.setattr("rlcli.sampling.builtin.sampler.MAX_COMPLETIONS_AT_ONCE", 4)
     assert ids_of(sampler.sample(REQUESTS)) == together
 
 

@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from rlcli import UserError, load_config
 from rlcli.config.axolotl import KNOWN_KEYS
-from rlcli.config.keys import all_keys
+from rlcli.config.keys import all_keys, parse_flags, with_override
 from rlcli.config.loading import parse_config
 from rlcli.config.notes import config_notes
 from rlcli.config.origin import key_path
-from rlcli.config.overrides import parse_flags, with_override
 from rlcli.config.schedule import make_schedule
 from rlcli.config.yaml_file import Dumper, parse_yaml
 from rlcli.system.secrets import HIDDEN, hide_in_data

@@ -8,9 +8,8 @@ from datasets import Dataset, DatasetDict
 
 from rlcli import UserError
 from rlcli.config.resolve import data_spec, tokenizer_spec
-from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
 from rlcli.data.tasks import check_sources, warn_of_blanks
-from rlcli.data.tokenizer import load_tokenizer
 from rlcli.system.errors import Problems
 from tests.support.runs import read_jsonl, write_jsonl
 from tests.support.tiny import BOS, EOS, TEMPLATE, make_tokenizer

@@ -6,11 +6,11 @@ from threading import Timer
 
 import pytest
 
-from rlcli.commands import processes
-from rlcli.commands.processes import with_default_processes
-from rlcli.planning.gpus import parse_gpus
+from rlcli.commands import devices
+from rlcli.commands.devices import with_default_processes
+from rlcli.planning.plan import parse_gpus
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.addresses import new_server
+from rlcli.sampling.vllm.registry import new_server
 from rlcli.system import network
 from tests.support.batches import LORA, make_config
 from tests.support.models import folder_of
@@ -21,7 +21,7 @@ STEP = {"prompts_per_step": 32, "bf16": True, "trl": {"num_generations": 8, "max
 
 @pytest.fixture
 def four_gpus(monkeypatch):
-    monkeypatch.setattr(processes, "visible_gpus", lambda: parse_gpus("4xH100"))
+    monkeypatch.setattr(devices, "visible_gpus", lambda: parse_gpus("4xH100"))
 
 
 @pytest.fixture

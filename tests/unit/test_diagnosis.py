@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from rlcli.algorithm.influence import ranked_differently, reward_shares
+from rlcli.algorithm.advantages import ranked_differently, reward_shares
 from rlcli.config.resolve import report_spec
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.logs import History

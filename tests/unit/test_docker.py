@@ -7,7 +7,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from rlcli.config.overrides import parse_flags
+from rlcli.config.keys import parse_flags
 from tests.support.runs import ROOT
 
 SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]

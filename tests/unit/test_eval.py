@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rlcli.cli import app
-from rlcli.reporting.estimates import estimate, pass_at
+from rlcli.reporting.metrics import estimate, pass_at
 from tests.support.batches import LORA
 from tests.support.vllm import as_flags
 

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from rlcli.planning import memory, training
-from rlcli.planning.gpus import parse_gpus
-from rlcli.planning.plan import Rows
+from rlcli.planning.plan import Rows, parse_gpus
 from tests.support.batches import LORA, make_config
 from tests.support.models import PUBLISHED, workload
 from tests.support.runs import ROOT

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from rlcli.commands.selftest.checks import CHECKS, run_check
-from rlcli.commands.selftest.machine import Machine
-from rlcli.planning.gpus import visible_gpus
-from rlcli.sampling.vllm.installation import which_vllm
+from rlcli.commands.selftest.checks import CHECKS, Machine, run_check
+from rlcli.planning.plan import visible_gpus
+from rlcli.sampling.vllm.command import which_vllm
 
 pytestmark = [
     pytest.mark.gpu,

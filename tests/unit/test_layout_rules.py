@@ -3,8 +3,7 @@ import re
 import pytest
 
 from rlcli import UserError
-from rlcli.config.layout import Layout, make_layout
-from rlcli.config.schedule import make_schedule
+from rlcli.config.schedule import Layout, make_layout, make_schedule
 from tests.support.batches import make_config
 from tests.support.runs import write_jsonl
 

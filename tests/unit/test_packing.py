@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlcli.models.attention import LayerOptions
-from rlcli.models.kernels import sdpa_kernel, torch_varlen_kernel
+from rlcli.models.attention import LayerOptions, sdpa_kernel, torch_varlen_kernel
 from rlcli.models.rows import Segment, build_row
 from rlcli.training.packing import blank_sample, cost, pack_pieces, row_length
 from rlcli.types import ModelInput

@@ -13,14 +13,11 @@ from typer.testing import CliRunner
 
 from rlcli import UserError
 from rlcli.cli import app
-from rlcli.config.layout import Layout
+from rlcli.config.schedule import Layout
 from rlcli.models.shape import Shape
-from rlcli.planning.advice import plan_or_refuse
-from rlcli.planning.gpus import CARDS, parse_gpus
-from rlcli.planning.model_size import ModelSize
-from rlcli.planning.plan import DoesNotFit
-from rlcli.planning.planner import plan_devices
-from rlcli.planning.workload import Choices, RunningServer, Workload
+from rlcli.planning.plan import CARDS, DoesNotFit, parse_gpus
+from rlcli.planning.planner import plan_devices, plan_or_refuse
+from rlcli.planning.workload import Choices, ModelSize, RunningServer, Workload
 from tests.support.batches import LORA, make_config
 from tests.support.models import PUBLISHED, size_of, workload
 

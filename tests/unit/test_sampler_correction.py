@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from rlcli.algorithm.correction import sampler_correction
+from rlcli.algorithm.loss import sampler_correction
 from rlcli.reporting.diagnosis import Diagnosis
 from tests.support.batches import change_completion, make_batch, make_config, make_learner, tokens_of, weight_change
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error

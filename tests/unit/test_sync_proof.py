@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlcli.sampling.vllm.probe import GapCheck
-from rlcli.sampling.vllm.proof import ChecksumProof, OutOfSync, challenge, check_adapter_is_applied
+from rlcli.sampling.vllm.proof import ChecksumProof, GapCheck, OutOfSync, challenge, check_adapter_is_applied
 from rlcli.sampling.vllm.standalone.rlcli_checksums import by_part, checksum
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from rlcli.commands.train import open_trainer
 from rlcli.config.resolve import tokenizer_spec
-from rlcli.data.tokenizer import load_tokenizer
+from rlcli.data.renderer import load_tokenizer
 from tests.support.batches import trained_weights
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.tiny import make_tokenizer

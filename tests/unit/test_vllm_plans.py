@@ -6,13 +6,11 @@ import pytest
 
 from rlcli import RunError, UserError
 from rlcli.commands.serve import plan_server
-from rlcli.planning.gpus import parse_gpus, visible_gpus
-from rlcli.planning.plan import DoesNotFit
+from rlcli.planning.plan import DoesNotFit, parse_gpus, visible_gpus
 from rlcli.planning.planner import plan_devices
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.addresses import find_servers, new_server
 from rlcli.sampling.vllm.client import ServerDown
-from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.sampling.vllm.registry import ServerRecord, find_servers, new_server
 from rlcli.sampling.vllm.server import MAX_RESTARTS, OwnServer
 from rlcli.system import network
 from rlcli.system.secrets import HIDDEN, hide_in_data

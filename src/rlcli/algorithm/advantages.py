@@ -11,6 +11,8 @@ from rlcli.config.specs import RewardScale
 STD_FLOOR = 1e-4
 ROUNDING_NOISE = 1e-12  # Relative. Differences this small, as between 0.1 + 0.2 and 0.3, are no signal.
 
+TIE = 1e-3  # In standard deviations. Wider than what STD_FLOOR makes of a true tie.
+
 
 def weighted_total(rewards_PGK: Tensor, weights_K: Tensor) -> Tensor:
     """The weighted sum of each completion's rewards, or NaN if it has none."""
@@ -52,3 +54,28 @@ def sample_std(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     count = values.isnan().logical_not().sum(dim, keepdim=True)
     squares = (values - values.nanmean(dim, keepdim=True)).square().nansum(dim, keepdim=True)
     return (squares / (count - 1).clamp(min=1)).sqrt()
+
+
+def reward_shares(rewards_PGK: Tensor, weights_K: Tensor, is_gdpo: bool, scale: RewardScale) -> Tensor:
+    """An advantage is a sum of one term per reward. This is each reward's share of their absolute values, or NaN."""
+    total_PG = weighted_total(rewards_PGK, weights_K)
+    if is_gdpo:
+        terms_PGK = centred(rewards_PGK) / (sample_std(rewards_PGK, dim=1) + STD_FLOOR)
+    else:  # In GRPO's sum a missing reward counts as 0, unless all are missing.
+        terms_PGK = centred(rewards_PGK.nan_to_num(0.0).masked_fill(total_PG.isnan()[..., None], torch.nan))
+        if scale == "group":
+            terms_PGK = terms_PGK / (sample_std(total_PG, dim=1)[..., None] + STD_FLOOR)
+    sizes_K = (terms_PGK * weights_K).abs().nansum((0, 1))
+    return sizes_K / sizes_K.sum()
+
+
+def ranked_differently(rewards_PGK: Tensor, weights_K: Tensor) -> Tensor:
+    """For each group, whether GRPO and GDPO would order some pair of its completions differently."""
+
+    def order(values_PG: Tensor) -> Tensor:
+        gaps_PGG = (values_PG[:, :, None] - values_PG[:, None, :]).nan_to_num(0.0)
+        return gaps_PGG.sign() * (gaps_PGG.abs() > TIE)
+
+    by_gdpo = gdpo_scores(rewards_PGK, weights_K) / weights_K.abs().max()
+    by_grpo = grpo_advantages(rewards_PGK, weights_K, "group").masked_fill(by_gdpo.isnan(), torch.nan)
+    return (order(by_grpo) != order(by_gdpo)).flatten(1).any(1)

@@ -3,12 +3,13 @@
 The weights are fixed for the whole step before it is cut into rows, so no cut can change the gradient.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rlcli.config.specs import LossType
+from rlcli.config.specs import CorrectionMode, LossType
 
 # The KL gradient is a difference of two terms of size exp(bound). At 10 that is still exact to 0.01 in float32.
 MAX_EXPONENT = 10.0
@@ -70,3 +71,15 @@ def _bounded(exponent: Tensor) -> Tensor:
     """Cap the value but keep the gradient. A plain clamp would turn the KL gradient the wrong way."""
     exponent = exponent.float()
     return exponent.detach().clamp(max=MAX_EXPONENT) + (exponent - exponent.detach())
+
+
+def sampler_correction(
+    log_ratio: Tensor, sample_of: Tensor, mode: CorrectionMode, lowest: float | None, highest: float
+) -> Tensor:
+    """Each token's factor, from trainer minus sampler log-probs. Where those are NaN, the ratio is 1."""
+    log_ratio = log_ratio.nan_to_num(0.0)
+    if mode.startswith("sequence"):
+        log_ratio = torch.zeros_like(log_ratio).index_add(0, sample_of, log_ratio)[sample_of]
+    ratio = log_ratio.clamp(max=math.log(highest) + MAX_EXPONENT).exp()
+    bounded = ratio.clamp(lowest, highest)
+    return bounded if mode.endswith("truncate") else ratio.masked_fill(ratio != bounded, 0.0)

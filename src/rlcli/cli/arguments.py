@@ -1,15 +1,19 @@
-"""The arguments that all commands share: a config, followed by any of its keys as flags."""
+"""What all commands share: a config followed by any of its keys as flags, and the exit status that scripts rely on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
+from rlcli.config.keys import parse_flags
 from rlcli.config.loading import load_config
-from rlcli.config.overrides import parse_flags
 from rlcli.config.schema import Config
-from rlcli.system.errors import UserError
+from rlcli.reporting.terminal import say
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError, UserError
 
 ACCEPTS_CONFIG_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -26,3 +30,18 @@ def overrides_from(path: Path, context: typer.Context) -> dict[str, Any]:
     if str(path).startswith("--"):
         raise UserError(f"Give the config before `{path}`, as in `{context.command_path} config.yaml {path} ...`.")
     return parse_flags(context.args)
+
+
+@contextmanager
+def clean_exit() -> Iterator[None]:
+    console = Console(stderr=True)
+    try:
+        with interrupts.handling():
+            yield
+    except (UserError, RunError) as error:
+        for problem in error.args:
+            say(console, problem, "error", "bold red")
+        raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
+    except KeyboardInterrupt as interrupt:
+        say(console, "Interrupted.")
+        raise typer.Exit(interrupts.exit_status(interrupt)) from None

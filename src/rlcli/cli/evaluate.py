@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, config_from
-from rlcli.cli.exits import clean_exit
+from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
 from rlcli.config.loading import load_config
 from rlcli.config.schema import Config
 from rlcli.reporting.terminal import say, show_table, showing_notes
@@ -69,7 +68,7 @@ def _trained_model(config: Config) -> str | None:
 def _results(config: Config, model: str | None, with_base: bool, pass_score: float, console: Console) -> dict[str, Any]:
     from rlcli.commands.evaluate import evaluate
     from rlcli.reporting.display import without_library_bars
-    from rlcli.reporting.estimates import difference, summarise
+    from rlcli.reporting.metrics import difference, summarise
 
     names: dict[str, str | None] = {}
     if model and model != config.base_model:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.exits import clean_exit
+from rlcli.cli.arguments import clean_exit
 from rlcli.reporting.terminal import say
 from rlcli.system.errors import UserError
 

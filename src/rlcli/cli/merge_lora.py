@@ -4,8 +4,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, config_from
-from rlcli.cli.exits import clean_exit
+from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
 from rlcli.reporting.terminal import say, showing_notes
 from rlcli.system.errors import UserError
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.exits import clean_exit
+from rlcli.cli.arguments import clean_exit
 from rlcli.config.loading import load_config
 from rlcli.config.resolve import report_spec
 from rlcli.reporting.logs import METRICS, REPORT, RESOLVED_CONFIG

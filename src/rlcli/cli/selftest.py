@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.exits import clean_exit
+from rlcli.cli.arguments import clean_exit
 from rlcli.reporting.terminal import say
 from rlcli.system.errors import UserError, did_you_mean
 
@@ -20,10 +20,9 @@ def selftest(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check rlcli on this machine's GPUs. Takes a few minutes, and needs no network."""
-    from rlcli.commands.selftest.checks import CHECKS, run_check
-    from rlcli.commands.selftest.machine import Machine
-    from rlcli.planning.gpus import visible_gpus
-    from rlcli.sampling.vllm.installation import which_vllm
+    from rlcli.commands.selftest.checks import CHECKS, Machine, run_check
+    from rlcli.planning.plan import visible_gpus
+    from rlcli.sampling.vllm.command import which_vllm
 
     console = Console(stderr=as_json)
     with clean_exit():

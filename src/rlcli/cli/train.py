@@ -4,8 +4,7 @@ import typer
 from rich.console import Console
 
 import rlcli
-from rlcli.cli.arguments import ConfigPath, config_from
-from rlcli.cli.exits import clean_exit
+from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
 from rlcli.reporting.terminal import showing_notes
 
 
@@ -26,7 +25,7 @@ def train(
     with clean_exit():
         settings = config_from(config, context, {"auto_resume_from_checkpoints": resume or None, "launcher": launcher})
         if num_processes is None:
-            from rlcli.commands.processes import with_default_processes
+            from rlcli.commands.devices import with_default_processes
 
             with showing_notes(Console()):
                 settings, num_processes = with_default_processes(settings, nodes=num_nodes)

@@ -10,11 +10,10 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, overrides_from
-from rlcli.cli.exits import clean_exit
-from rlcli.config.layout import fewest_processes, make_layout
+from rlcli.cli.arguments import ConfigPath, clean_exit, overrides_from
 from rlcli.config.loading import read_config
 from rlcli.config.notes import log_notes
+from rlcli.config.schedule import fewest_processes, make_layout
 from rlcli.reporting.preview import show_preview
 from rlcli.reporting.terminal import receiving_notes, say, showing_notes
 from rlcli.system.errors import Problems, UserError

@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, config_from
-from rlcli.cli.exits import clean_exit
+from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
 from rlcli.config.resolve import model_spec, server_spec
 from rlcli.reporting.terminal import say, showing_notes
 
@@ -22,8 +21,8 @@ def vllm_serve(
 ) -> None:
     """Run the vLLM server for a config in the foreground. `rlcli train` finds and uses it."""
     from rlcli.sampling.vllm import registry
-    from rlcli.sampling.vllm.addresses import new_server
-    from rlcli.sampling.vllm.installation import require_executable
+    from rlcli.sampling.vllm.command import require_executable
+    from rlcli.sampling.vllm.registry import new_server
 
     console = Console()
     with clean_exit(), showing_notes(console):

@@ -11,16 +11,15 @@ from rlcli.config import resolve
 from rlcli.config.schedule import prompts_per_step
 from rlcli.config.specs import LearnerSpec, ModelSpec, OptimizerSpec, SamplingSpec, Schedule
 from rlcli.data.renderer import CompletionDecoder
-from rlcli.models.gathered import GatheredPolicy
 from rlcli.models.hardware import naming_lack_of_memory, select_hardware
 from rlcli.models.loading import load_policy
+from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.world import World
 from rlcli.planning.plan import DevicePlan
 from rlcli.rewards.scoring import Scorer
-from rlcli.rollout.groups import GroupRunner
 from rlcli.rollout.play import Play, SingleTurn, ToolUse
-from rlcli.sampling.builtin.batch import BatchSampler
-from rlcli.sampling.builtin.sampler import BuiltinSampler
+from rlcli.rollout.stream import GroupRunner
+from rlcli.sampling.builtin.sampler import BatchSampler, BuiltinSampler
 from rlcli.sampling.protocol import Sampler
 from rlcli.sampling.vllm.sampler import SyncedServer, VllmSampler
 from rlcli.system.event_loop import EventLoop

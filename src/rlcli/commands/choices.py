@@ -3,14 +3,13 @@
 import logging
 from dataclasses import asdict
 
-from rlcli.config.overrides import with_settings
+from rlcli.config.keys import with_settings
 from rlcli.config.resolve import model_spec, server_spec
 from rlcli.config.schema import Config
 from rlcli.config.specs import Schedule
 from rlcli.models.lora import stored_lora
-from rlcli.planning.gpus import visible_gpus
-from rlcli.planning.plan import DevicePlan
-from rlcli.sampling.vllm.installation import find_executable
+from rlcli.planning.plan import DevicePlan, visible_gpus
+from rlcli.sampling.vllm.command import find_executable
 from rlcli.storage.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ import torch
 
 from rlcli.config import resolve
 from rlcli.config.schema import Config
-from rlcli.data.tokenizer import load_tokenizer
-from rlcli.models.gathered import GatheredPolicy
+from rlcli.data.renderer import load_tokenizer
 from rlcli.models.hardware import Hardware, select_hardware
 from rlcli.models.loading import end_of_turn_ids, load_model_config, load_policy
 from rlcli.models.lora import stored_lora
+from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.world import World
 from rlcli.storage.export import Exporter
 from rlcli.system.errors import UserError

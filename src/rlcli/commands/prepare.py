@@ -1,32 +1,37 @@
 """Load and check all that a run needs besides weights, so that a mistake costs seconds. Every command starts here."""
 
+import os
+import shutil
+import sysconfig
 from dataclasses import dataclass
 from datetime import datetime
+from importlib.util import find_spec
+from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, set_seed
 
 from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen, with_stored_step_size
-from rlcli.commands.machine import check_machine
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes
 from rlcli.config.origin import dotted
+from rlcli.config.resolve import server_spec
 from rlcli.config.rules import broken_rules
 from rlcli.config.schedule import make_schedule
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout, ModelSpec, Schedule
-from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
 from rlcli.data.tasks import TaskSet, check_sources, load_tasks, warn_of_blanks
-from rlcli.data.tokenizer import load_tokenizer
 from rlcli.data.tool_formats import ToolFormat, choose_format
 from rlcli.models.loading import end_of_turn_ids, load_model_config
 from rlcli.models.probe import is_hybrid
-from rlcli.planning.model_size import ModelSize, measure_model
+from rlcli.planning.plan import visible_gpus
+from rlcli.planning.workload import ModelSize, measure_model
 from rlcli.rewards.function import Reward
-from rlcli.rewards.probes import probe_group
-from rlcli.rewards.trial import Probes, check_rewards
-from rlcli.storage.checkpoints import Checkpoint
-from rlcli.storage.hub import check_hub_id, check_hub_token
-from rlcli.storage.resuming import find_checkpoint
+from rlcli.rewards.trial import Probes, check_rewards, probe_group
+from rlcli.sampling.vllm.command import require_executable
+from rlcli.sampling.vllm.registry import find_servers
+from rlcli.storage.checkpoints import Checkpoint, find_checkpoint
+from rlcli.storage.export import check_hub_id, check_hub_token
 from rlcli.storage.run_folder import check_free, check_writable
 from rlcli.system.errors import Problems, UserError
 from rlcli.system.secrets import hidden_keys
@@ -197,3 +202,24 @@ def _check_context_size(model_config: PreTrainedConfig, size: int) -> None:
             f"`context_parallel_size` is {size}, but the model has only {heads} attention heads to share out. "
             f"Any size up to {heads} works, and {best} waste nothing."
         )
+
+
+def check_machine(config: Config, model: ModelSpec, problems: Problems) -> None:
+    if model.is_quantised and not find_spec("bitsandbytes"):
+        problems.add("`adapter: qlora` needs bitsandbytes. Run `pip install bitsandbytes`.")
+    if visible_gpus():
+        problems.attempt(check_compiler)
+    server = server_spec(config, model)
+    with problems.collecting():
+        if config.trl.use_vllm is not False and not find_servers(server):
+            require_executable(server)
+
+
+def check_compiler() -> None:
+    """Triton, which computes the log-probs on a GPU, compiles a little C against Python's headers at first use."""
+    if not find_spec("triton"):
+        return
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
+        raise UserError("Triton's GPU kernels need a C compiler. Run `apt-get install gcc`, or name one in CC.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise UserError("Triton's GPU kernels need Python's headers. Run `apt-get install python3-dev`.")

@@ -10,22 +10,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlcli.commands.choices import with_adapters_own_settings
-from rlcli.commands.devices import describe_run, plan_run
-from rlcli.commands.processes import with_default_processes
+from rlcli.commands.devices import describe_run, plan_run, with_default_processes
 from rlcli.commands.servers import start_server, with_staged_model
-from rlcli.config.layout import make_layout
 from rlcli.config.resolve import model_spec, server_spec
+from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout
-from rlcli.data.tokenizer import load_tokenizer
+from rlcli.data.renderer import load_tokenizer
 from rlcli.models.loading import load_model_config
-from rlcli.planning.gpus import Gpu, visible_gpus
-from rlcli.planning.model_size import ModelSize, measure_model
-from rlcli.planning.plan import DevicePlan
+from rlcli.planning.plan import DevicePlan, Gpu, visible_gpus
+from rlcli.planning.workload import ModelSize, measure_model
 from rlcli.reporting.preview import device_lines
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.command import ServeCommand
-from rlcli.sampling.vllm.installation import require_executable
+from rlcli.sampling.vllm.command import ServeCommand, require_executable
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.sampling.vllm.server import OwnServer
 from rlcli.sampling.vllm.standalone.rlcli_gate import RESTART_STATUS, TOKEN_VARIABLE

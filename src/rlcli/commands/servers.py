@@ -16,12 +16,10 @@ from rlcli.config.specs import ModelSpec
 from rlcli.models.loading import load_base_model
 from rlcli.planning.plan import DevicePlan
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.addresses import find_servers, new_server
-from rlcli.sampling.vllm.command import ServeCommand
+from rlcli.sampling.vllm.command import ServeCommand, check_version, installed_version, require_executable
 from rlcli.sampling.vllm.connection import Connection, ServerUse
-from rlcli.sampling.vllm.installation import check_version, installed_version, require_executable
-from rlcli.sampling.vllm.probe import PROBE_TEXT, PROBE_TOKENS
-from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.sampling.vllm.proof import PROBE_TEXT, PROBE_TOKENS
+from rlcli.sampling.vllm.registry import ServerRecord, find_servers, new_server
 from rlcli.sampling.vllm.server import OwnServer, Server
 from rlcli.system import network
 from rlcli.system.errors import RunError

@@ -13,7 +13,7 @@ from rlcli.commands.choices import as_used
 from rlcli.commands.devices import plan_here
 from rlcli.commands.prepare import Run, prepare
 from rlcli.config import resolve
-from rlcli.config.layout import make_layout
+from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
 from rlcli.config.specs import ReportSpec, Schedule
 from rlcli.models.policy import Policy
@@ -25,9 +25,8 @@ from rlcli.reporting.reporter import Reporter
 from rlcli.reporting.terminal import showing_notes
 from rlcli.rollout.stream import Stream
 from rlcli.storage import run_folder
-from rlcli.storage.checkpoints import Checkpointer, set_aside_later
+from rlcli.storage.checkpoints import Checkpointer, report_changes, set_aside_later
 from rlcli.storage.export import Exporter
-from rlcli.storage.resuming import report_changes
 from rlcli.system import interrupts
 from rlcli.system.errors import Problems
 from rlcli.trainer import Trainer

@@ -7,21 +7,24 @@ from typing import Any
 import numpy as np
 
 from rlcli.commands.choices import with_sampler_chosen
-from rlcli.commands.devices import as_placed_by_ray, check_host_memory, describe_run, on_this_machine, plan_run
+from rlcli.commands.devices import (
+    as_placed_by_ray,
+    check_host_memory,
+    describe_run,
+    on_this_machine,
+    plan_run,
+    with_default_processes,
+)
 from rlcli.commands.prepare import Run, check_model, check_training, check_without_tokenizer, context_length, prepare
-from rlcli.commands.processes import with_default_processes
 from rlcli.config import resolve
-from rlcli.config.layout import fewest_processes, make_layout
-from rlcli.config.schedule import prompts_per_step
+from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout
 from rlcli.data.tasks import TaskSet, prompt_limit
 from rlcli.models.hardware import select_hardware
 from rlcli.planning import memory, training
-from rlcli.planning.gpus import Gpu, copies_of, parse_gpus, visible_gpus
-from rlcli.planning.model_size import ModelSize
-from rlcli.planning.plan import NO_PLAN, DevicePlan
-from rlcli.planning.workload import Workload
+from rlcli.planning.plan import NO_PLAN, DevicePlan, Gpu, copies_of, parse_gpus, visible_gpus
+from rlcli.planning.workload import ModelSize, Workload
 from rlcli.rewards.function import Reward
 from rlcli.rewards.scoring import STANDARD_ARGUMENTS, make_call
 from rlcli.system.errors import Problems, UserError

@@ -1,27 +1,29 @@
 """From a file and overrides to a checked Config, or to one error that lists every problem."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rlcli.config import axolotl
-from rlcli.config.axolotl.draft import Draft
-from rlcli.config.keys import all_keys
+from rlcli.config.axolotl import KNOWN_KEYS
+from rlcli.config.axolotl.translation import Draft
+from rlcli.config.keys import all_keys, with_override, with_settings
 from rlcli.config.origin import COMMAND_LINE, Origin, dotted, key_path, without_indices
-from rlcli.config.overrides import with_override, with_settings
 from rlcli.config.rules import broken_rules
 from rlcli.config.schema import Config
-from rlcli.config.unknown_keys import judge_unknown
 from rlcli.config.yaml_file import KeyPath, read_yaml
-from rlcli.system.errors import UserError
+from rlcli.system.errors import UserError, did_you_mean
 
 # With these in place of bad values, the checks can go on to find the other problems.
 STAND_INS = {"rl": "grpo", "learning_rate": 0.0}
+
+NEARLY_EQUAL = 0.92  # `max_completion_len` is within this of its key. `min_completion_length` is not.
 
 
 @dataclass(frozen=True)
@@ -152,3 +154,41 @@ def _explain(details: ErrorDetails) -> str:
 def _shown(value: Any) -> str:
     # A misplaced section may hold a secret.
     return f"a {type(value).__name__}" if isinstance(value, dict | list) else f"{value!r:.60}"
+
+
+class Verdict(NamedTuple):
+    message: str
+    is_slip: bool  # It plainly means a real key, which the file does not set.
+
+
+def judge_unknown(path: KeyPath, set_paths: Collection[KeyPath]) -> Verdict:
+    name, section = str(path[-1]), without_indices(path[:-1])
+    start = f"`{dotted((*path[:-1], name))}` is not a known key."
+    ours = [key for key, _ in all_keys()]
+    siblings = [key.rpartition(".")[2] for key in (*ours, *sorted(KNOWN_KEYS)) if key.rpartition(".")[0] == section]
+    if meant := [sibling for sibling in siblings if _is_misspelling(name, sibling)]:
+        is_set = any((*path[:-1], sibling) in set_paths for sibling in meant)
+        return Verdict(f"{start} Did you mean `{meant[0]}`?", not is_set)
+    if homes := [key for key in ours if f".{key}".endswith(f".{name}")]:
+        home = homes[0].rpartition(".")[0]
+        # Words such as `name` and `port` are too common to be sure of.
+        is_plain = home in ("", "trl") or "_" in name or "." in name
+        is_set = any(without_indices(known) == homes[0] and known != path for known in set_paths)
+        advice = f"It belongs under `{home}:`." if home else "It belongs at the top level."
+        return Verdict(f"{start} {advice}", is_plain and not is_set)
+    return Verdict(start + (did_you_mean(name, siblings) or did_you_mean(name, ours) or " See docs/config.md."), False)
+
+
+def _is_misspelling(written: str, key: str) -> bool:
+    written = written.strip().lower().replace("-", "_").replace(" ", "_")
+    start = _shared_start(written, key)
+    end = _shared_start(written[start:][::-1], key[start:][::-1])
+    wrong, right = written[start : len(written) - end], key[start : len(key) - end]
+    if (wrong + right).isdecimal():
+        return False  # Another number makes another key.
+    is_one_slip = max(len(wrong), len(right)) <= 1 or (len(wrong) == 2 and wrong == right[::-1])
+    return (is_one_slip and len(key) > 3) or SequenceMatcher(None, written, key).ratio() >= NEARLY_EQUAL
+
+
+def _shared_start(one: str, other: str) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

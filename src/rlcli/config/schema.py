@@ -5,18 +5,26 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from rlcli.config.fields import Count, Label, NonNegative, Positive, Section, Share, Text, Texts, Whole
 from rlcli.config.origin import Origin
 from rlcli.config.sections import (
+    Count,
     DatasetConfig,
     FsdpConfig,
+    Label,
+    NonNegative,
     ObjectiveConfig,
+    Positive,
     RayConfig,
     RewardsConfig,
     RolloutConfig,
+    Section,
+    Share,
     SpecialTokens,
+    Text,
+    Texts,
     TrlConfig,
     VllmConfig,
+    Whole,
 )
 from rlcli.config.specs import OptimizerName, SearchPath
 

@@ -205,7 +205,7 @@ class _Loader:
         if self._limit:  # Of a text that is far beyond the limit, only the start needs to be counted.
             enough = max(1, self._limit[0] + 1) * MOST_CHARACTERS_PER_TOKEN
             texts = [text[:enough] for text in texts]
-        step = max(1, CHARACTERS_PER_BATCH // max(map(len, texts), default=1))
+        step = max(1, CHARACTERS_PER_BATCH // max([1, *map(len, texts)]))
         for start in range(0, len(texts), step):
             self._lengths.extend(map(len, self._renderer.encode(texts[start : start + step])))
 

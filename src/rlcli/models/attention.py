@@ -1,17 +1,31 @@
-"""The one attention function that rlcli registers with transformers.
+"""The one attention function that rlcli registers with transformers, and the kernels behind it.
 
-It does no arithmetic. Each forward pass brings an `Attend` that knows which token sees which: a packed
-row when training or prefilling, a key-value cache when decoding.
+That function does no arithmetic. Each forward pass brings an `Attend` that knows which token sees which: a packed row
+when training or prefilling, a key-value cache when decoding. A kernel computes causal attention over sequences laid
+end to end. If a sequence has more keys than queries, its queries line up with its last keys, as in flash-attn.
 """
 
-from dataclasses import dataclass
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from importlib.util import find_spec
+from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rlcli.models.hardware import Hardware
+
 IMPLEMENTATION = "rlcli"
+
+WIDEST_FLASH_HEAD = 256
+MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask, in every layer, unless its rows are aligned.
 
 
 @dataclass(frozen=True)
@@ -63,3 +77,139 @@ def _window_in_config(module: Any) -> int | None:
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    query_lengths: list[int]
+    key_lengths: list[int]
+    device: torch.device
+    are_padded: bool = False
+    _masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def varlen_arguments(self) -> tuple[Tensor, Tensor, int, int]:
+        """Where the queries and the keys of each sequence start, and the greatest number of each."""
+        query_starts, key_starts = (
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.device)
+            for lengths in (self.query_lengths, self.key_lengths)
+        )
+        return query_starts, key_starts, max(self.query_lengths), max(self.key_lengths)
+
+    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """An additive mask, kept so that all layers of a pass share one copy."""
+        if (queries, keys, window) not in self._masks:
+            self._masks[queries, keys, window] = causal_mask(queries, keys, window, dtype, self.device)
+        return self._masks[queries, keys, window]
+
+
+def causal_mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    positions = torch.arange(keys, device=device)
+    distance = positions[-queries:, None] - positions
+    is_hidden = (distance < 0) | (distance >= (window or keys))
+    aligned = torch.zeros(queries, MASK_ALIGNMENT * math.ceil(keys / MASK_ALIGNMENT), dtype=dtype, device=device)
+    return aligned[:, :keys].masked_fill_(is_hidden, -torch.inf)
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Sequences, LayerOptions], Tensor]
+
+
+def available_kernels(hardware: Hardware, allow_flash: bool) -> list[Kernel]:
+    """The kernels that may run here, fastest first."""
+    if not allow_flash or hardware.device.type != "cuda" or hardware.dtype != torch.bfloat16:
+        return [sdpa_kernel]
+    return [*([flash_attn_kernel] if find_spec("flash_attn") else []), torch_varlen_kernel, sdpa_kernel]
+
+
+def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    if not _suits_flash(query, value):
+        return sdpa_kernel(query, key, value, sequences, options)
+    output: Tensor = flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        *sequences.varlen_arguments,
+        softmax_scale=options.scale,
+        causal=True,
+        window_size=(options.window - 1, 0) if options.window else (-1, -1),
+        softcap=options.softcap or 0.0,
+    )
+    return output
+
+
+def torch_varlen_kernel(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions
+) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    if options.softcap:
+        raise ValueError("torch's varlen kernel has no soft cap")
+    if not _suits_flash(query, value):
+        return sdpa_kernel(query, key, value, sequences, options)
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        attention = partial(varlen_attn, enable_gqa=True)
+    else:
+        attention = partial(varlen_attn)
+        key, value = _for_every_head(query, key, value)
+    window = (options.window - 1 if options.window else -1, 0)
+    output = attention(query, key, value, *sequences.varlen_arguments, scale=options.scale, window_size=window)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    """Asked of each layer, so that a few with odd heads do not take a whole model off the flash kernel."""
+    return query.shape[-1] == value.shape[-1] <= WIDEST_FLASH_HEAD
+
+
+def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values with as many heads as the queries. Heads are the second axis."""
+    repeats = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+
+
+def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
+    """Runs on any device, one sequence at a time."""
+    queries = query.split(sequences.query_lengths)
+    keys, values = key.split(sequences.key_lengths), value.split(sequences.key_lengths)
+    outputs = []
+    for one_sequence in zip(queries, keys, values, strict=True):
+        q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in one_sequence)
+        outputs.append(_attend_to_one(q, k, v, sequences, options).squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _attend_to_one(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
+    queries, keys = query.shape[2], key.shape[2]
+    is_plain = keys <= (options.window or keys) and not options.softcap
+    if is_plain and queries == keys:
+        return _sdpa(query, key, value, None, options.scale)
+    if is_plain and query.is_cuda:  # There the kernels line queries up with the last keys themselves.
+        return _sdpa(query, key, value, causal_lower_right(queries, keys), options.scale)
+    return _masked(query, key, value, sequences.mask(queries, keys, options.window, query.dtype), options)
+
+
+def dense_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
+    """The whole row under one mask. It does more arithmetic, but no shape depends on where the sequences end."""
+    q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+    return _masked(q, k, v, mask, options).squeeze(0).transpose(0, 1)
+
+
+def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
+    if not options.softcap:
+        return _sdpa(query, key, value, mask, options.scale)
+    key, value = _for_every_head(query, key, value)
+    scores = soft_cap(query @ key.mT * options.scale, options.softcap) + mask
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Causal, if there is no mask."""
+    # Shared key heads would send CUDA to its math kernel, which holds the scores of all pairs of tokens.
+    if query.is_cuda:
+        key, value = _for_every_head(query, key, value)
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
+    )

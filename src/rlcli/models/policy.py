@@ -10,11 +10,9 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from rlcli.models.attention import Attend, LayerOptions
+from rlcli.models.attention import Attend, Kernel, LayerOptions
 from rlcli.models.hardware import Hardware
-from rlcli.models.head import Head, TokenScores
-from rlcli.models.kernels import Kernel
-from rlcli.models.router import router_loss
+from rlcli.models.head import Head, TokenScores, router_loss
 from rlcli.models.rows import Row
 from rlcli.parallel.context import RowSlice
 from rlcli.parallel.sharding import reshard

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlcli.models.attention import IMPLEMENTATION
+from rlcli.models.attention import IMPLEMENTATION, Kernel
 from rlcli.models.hardware import Hardware
-from rlcli.models.kernels import Kernel
 from rlcli.models.policy import Policy
 from rlcli.models.rows import Segment, build_row
 from rlcli.system.errors import UserError, first_line

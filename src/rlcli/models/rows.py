@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlcli.models.attention import LayerOptions
-from rlcli.models.kernels import Kernel, Sequences, causal_mask, dense_kernel, sdpa_kernel
+from rlcli.models.attention import Kernel, LayerOptions, Sequences, causal_mask, dense_kernel, sdpa_kernel
 
 
 class Segment(NamedTuple):

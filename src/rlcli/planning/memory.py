@@ -7,8 +7,7 @@ The constants for CUDA, NCCL and vLLM are allowances, which `rlcli selftest` com
 import math
 
 from rlcli.models.head import GPU_VOCABULARY_CHUNK
-from rlcli.planning.gpus import GIB
-from rlcli.planning.plan import Rows
+from rlcli.planning.plan import GIB, Rows
 from rlcli.planning.workload import Workload, width_of
 from rlcli.sampling.vllm.command import ServerPlan
 from rlcli.sampling.vllm.nccl import NCCL_BUFFER

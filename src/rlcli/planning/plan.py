@@ -1,10 +1,72 @@
-"""What the planner decides."""
+"""The GPUs to plan for, which are this machine's or those of `--gpus`, and what the planner decides about them."""
 
+import os
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from rlcli.planning.gpus import Gpu
+import torch
+
 from rlcli.sampling.vllm.command import ServerPlan
+from rlcli.system.errors import UserError, did_you_mean
+
+GIB = 2**30
+GPUS_PER_NODE = 8
+MOST_GPUS = 4096
+
+# The memory that CUDA reports, in GiB, which is a little under the figure on the box.
+CARDS = {
+    **{"B200": 178.3, "H200": 139.7, "GH200": 94.5, "H100": 79.1, "H100NVL": 93.0, "H800": 79.1, "H20": 95.0},
+    **{"A100": 79.1, "A10080GB": 79.1, "A10040GB": 39.3, "L40S": 44.3, "L40": 44.3, "A40": 44.3},
+    **{"L4": 22.0, "A10": 22.0, "A10G": 22.0, "T4": 14.5, "V100": 15.7, "V10032GB": 31.7},
+    **{"RTXPRO6000": 94.9, "RTX6000ADA": 47.3, "A6000": 47.4, "RTXA6000": 47.4},
+    **{"RTX5090": 31.3, "RTX4090": 23.5, "RTX3090": 23.5},
+}
+WITHOUT_BFLOAT16 = ("T4", "V100", "V10032GB")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str  # As in CUDA_VISIBLE_DEVICES.
+    card: str
+    total_bytes: int
+    has_bfloat16: bool = True
+    node: int = 0
+
+
+def visible_gpus() -> list[Gpu]:
+    count = torch.cuda.device_count()
+    names = [str(index) for index in range(count)]
+    if named := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        names = [name.strip() for name in named.split(",")][:count]
+    cards = map(torch.cuda.get_device_properties, range(count))
+    return [Gpu(name, card.name, card.total_memory, card.major >= 8) for name, card in zip(names, cards, strict=True)]
+
+
+def parse_gpus(spec: str) -> list[Gpu]:
+    """The GPUs of `8xH100` or `2x48GB`. Case, spaces and hyphens do not matter, and the count may be left out."""
+    parts = re.fullmatch(r"(?:([0-9]{1,9})[X\u00d7])?(.*)", re.sub(r"[\s_-]", "", spec.upper()))
+    assert parts
+    count, card = int(parts[1] or 1), parts[2]
+    if not 1 <= count <= MOST_GPUS:
+        raise UserError(f"--gpus: `{spec}` has {count} GPUs. Give 1 to {MOST_GPUS}, as in `8xH100`.")
+    if size := re.fullmatch(r"([1-9][0-9]{0,3}(?:\.[0-9]+)?)(GB|GIB)", card):
+        total_bytes = float(size[1]) * (GIB if size[2] == "GIB" else 1e9)
+    elif card in CARDS:
+        total_bytes = CARDS[card] * GIB
+    else:
+        raise UserError(
+            f"--gpus: `{spec}` names no card that rlcli knows.{did_you_mean(card, CARDS)} "
+            f"Give its memory, as in `2x48GB`, or one of {', '.join(sorted(CARDS))}."
+        )
+    return copies_of(Gpu("0", card, int(total_bytes), card not in WITHOUT_BFLOAT16), count)
+
+
+def copies_of(gpu: Gpu, count: int) -> list[Gpu]:
+    return [
+        Gpu(str(index), gpu.card, gpu.total_bytes, gpu.has_bfloat16, node=index // GPUS_PER_NODE)
+        for index in range(count)
+    ]
 
 
 class DoesNotFit(Exception):

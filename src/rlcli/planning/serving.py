@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rlcli.planning import memory
-from rlcli.planning.gpus import GIB, Gpu
-from rlcli.planning.plan import DoesNotFit, as_sum, gigabytes
+from rlcli.planning.plan import GIB, DoesNotFit, Gpu, as_sum, gigabytes
 from rlcli.planning.workload import Workload
 from rlcli.sampling.vllm.command import ServerPlan
 

@@ -4,10 +4,9 @@ import math
 from bisect import bisect_right
 
 from rlcli.planning import memory
-from rlcli.planning.gpus import Gpu
-from rlcli.planning.plan import DoesNotFit, Rows, as_sum, gigabytes
+from rlcli.planning.plan import DoesNotFit, Gpu, Rows, as_sum, gigabytes
 from rlcli.planning.workload import Workload
-from rlcli.sampling.builtin import batch
+from rlcli.sampling.builtin import sampler
 
 # The rest of a GPU is left for the allocator's fragments.
 USABLE_SHARE = 0.97
@@ -89,7 +88,7 @@ def wave_bytes(work: Workload, groups: int) -> int:
     # A model with stock attention copies its prompt's cache for every completion.
     prompts = groups if work.model.shares_prompts else groups * work.group_size
     completions = groups * work.group_size
-    return batch.wave_bytes(
+    return sampler.wave_bytes(
         work.model.shape, work.width, prompts * work.prompt_length, completions, work.completion_length
     )
 
@@ -98,6 +97,6 @@ def choose_wave(work: Workload, room: int) -> int | None:
     """The built-in sampler's budget: for as many groups as fit. None if not even one does."""
     if wave_bytes(work, 1) > room:
         return None
-    most = batch.MAX_COMPLETIONS_AT_ONCE // work.group_size if work.model.shares_prompts else 1
+    most = sampler.MAX_COMPLETIONS_AT_ONCE // work.group_size if work.model.shares_prompts else 1
     groups = bisect_right(range(1, most + 1), COMFORTABLE_SHARE * room, key=lambda count: wave_bytes(work, count))
     return wave_bytes(work, max(groups, 1))

@@ -1,7 +1,9 @@
-"""Load every reward and call it on probes, so that one that fails or never varies shows before training starts."""
+"""Call every reward on probes, which are made-up completions, so that one that fails or never varies shows early."""
 
+import json
 import logging
 import math
+import re
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,11 +12,13 @@ from typing import Any, TypeVar
 
 from rlcli.config.code_paths import is_function_path, is_model_path
 from rlcli.config.specs import RewardsSpec
+from rlcli.data.cells import cell_text
+from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.rewards.function import Reward
 from rlcli.rewards.scoring import STANDARD_ARGUMENTS, RewardWorker, make_call, mistakes_list_for_text
 from rlcli.system.errors import Problems, UserError, did_you_mean
 from rlcli.system.event_loop import EventLoop
-from rlcli.types import Episode, Group, Task
+from rlcli.types import Completion, Episode, Group, Task, Turn
 from rlcli.workers.host import CallFailed
 from rlcli.workers.worker import CallTimedOut
 
@@ -22,10 +26,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+
 PROBE_SECONDS = 60
 
 Probes = dict[str, list[Group]]  # By `datasets` or `test_datasets`, a group of made-up episodes for each entry.
 Outcome = list[set[float]] | CallFailed  # The different scores in each of those groups, or why there are none.
+
+ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)
+LONGEST_VALUE = 4000
 
 
 def check_rewards(
@@ -181,3 +189,42 @@ def _constancy(scores: list[set[float]]) -> str | None:
         "special tokens, and nothing that the template wrote, such as an opening <think>. `rlcli validate` shows what "
         "it gets."
     )
+
+
+def probe_group(task: Task, renderer: Renderer, decoder: CompletionDecoder, max_length: int) -> Group:
+    """Each text goes through the tokenizer and back, so it loses and keeps what a sampled one would."""
+    prompt, tokenizer = renderer.render(task), renderer.tokenizer
+    rendered = str(tokenizer.decode(prompt.ids))
+    opened = re.search(r"<\w+>(?=\s*$)", rendered)  # A template may write `<think>` for the model.
+    group = Group(task)
+    for text in dict.fromkeys(_texts(task, rendered)):
+        ids = tokenizer.encode(text.removeprefix(opened[0] if opened else ""), add_special_tokens=False, verbose=False)
+        ids = [*ids, *sorted(decoder.end_ids)[:1]][:max_length]
+        if ids := decoder.up_to_end(ids):
+            completion = Completion(ids, None, decoder.stop_reason(ids))
+            group.episodes.append(Episode([Turn(prompt, completion)], completion.stop_reason, decoder.text(ids)))
+    return group
+
+
+def _texts(task: Task, rendered: str) -> list[str]:
+    plain = {name: value for name, value in task.columns.items() if isinstance(value, str | int | float)}
+    likeliest_first = sorted(plain, key=lambda name: not ANSWER_COLUMN.search(str(name)))
+    values = [cell_text(plain[name])[-LONGEST_VALUE:].encode(errors="replace").decode() for name in likeliest_first[:3]]
+    answer = values[0].rpartition("####")[2].strip() if values else "42"
+    asked_for = dict.fromkeys(re.findall(r"</(\w{2,})>", rendered))
+    return [
+        f"The answer is {answer}.",
+        answer,
+        "-987.5",
+        "",
+        "Sorry, I do not know.",
+        f"<think>Let me see.</think> <answer>{answer}</answer>",
+        f"<think>\nLet me see.\n</think>\n<answer>\n{answer}\n</answer>",
+        f"<reasoning>\nLet me see.\n</reasoning>\n<answer>\n{answer}\n</answer>\n",
+        *(["".join(f"<{tag}>{answer}</{tag}>" for tag in list(asked_for)[:8])] if asked_for else []),
+        f"Step 1: add 1,200 and 3/4.\nStep 2: so it is $\\boxed{{{answer}}}$.\n#### {answer}",
+        json.dumps({"answer": answer}),
+        f"```python\nprint({answer!r})\n```",
+        'Wait, no: é 日本 ( { " \\ ... ' * 40,
+        *values,
+    ]

@@ -13,9 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlcli.algorithm.advantages import gdpo_advantages, grpo_advantages
+from rlcli.algorithm.advantages import gdpo_advantages, grpo_advantages, ranked_differently, reward_shares
 from rlcli.algorithm.controls import cut_by_tokens, discounted, normalised_over_tokens
-from rlcli.algorithm.influence import ranked_differently, reward_shares
 from rlcli.algorithm.loss import token_weights
 from rlcli.config.specs import CreditSpec
 from rlcli.types import Batch, Episode, Group, Metrics, Minibatch, Sample

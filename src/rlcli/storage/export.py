@@ -1,6 +1,7 @@
-"""Write the result in the form that `from_pretrained` loads."""
+"""Write the result in the form that `from_pretrained` loads, and push it to the Hugging Face Hub."""
 
 import copy
+import logging
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -8,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.utils import HFValidationError, validate_repo_id
 from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
 from rlcli.config.specs import OutputSpec
-from rlcli.models.gathered import GatheredPolicy
-from rlcli.models.weights import save_shards
+from rlcli.models.weights import GatheredPolicy, save_shards
 from rlcli.reporting.logs import writing_to
-from rlcli.storage import hub
+from rlcli.system.errors import RunError, UserError, first_line
+
+log = logging.getLogger(__name__)
 
 
 class Exporter:
@@ -47,7 +51,20 @@ class Exporter:
             draft.rename(target)
 
     def push_to_hub(self, files: list[str]) -> None:
-        hub.push(self._output, files)
+        """Only the model's files go: logs hold the user's data."""
+        if (output := self._output).hub_model_id is None:
+            return
+        try:
+            api = HfApi()
+            repository = api.create_repo(output.hub_model_id, private=output.hub_private_repo, exist_ok=True).repo_id
+            api.upload_folder(repo_id=repository, folder_path=output.folder, allow_patterns=files)
+        except Exception as error:  # The Hub's client raises its own errors and those of its HTTP library.
+            raise RunError(
+                f"Training finished and the result is in {output.folder}, but the push to `{output.hub_model_id}` "
+                f"failed: {first_line(error)}. Run the same command with --resume to try again from the last "
+                "checkpoint."
+            ) from None
+        log.info(f"Pushed the result to `{repository}` on the Hub.")
 
     @contextmanager
     def _draft(self, folder: Path, merged: bool) -> Iterator[Path]:
@@ -99,3 +116,17 @@ class Exporter:
             settings = GenerationConfig.from_model_config(model.config)
         settings.eos_token_id = self._end_ids or None  # Stop where training did.
         return settings
+
+
+def check_hub_id(output: OutputSpec) -> None:
+    try:
+        if output.hub_model_id:
+            validate_repo_id(output.hub_model_id)
+    except HFValidationError:
+        raise UserError(f"`hub_model_id`: `{output.hub_model_id}` is no Hub id. Write it as `owner/name`.") from None
+
+
+def check_hub_token(output: OutputSpec) -> None:
+    """So that a push does not wait for the end of the run to fail."""
+    if output.hub_model_id and not get_token():
+        raise UserError("`hub_model_id` needs a Hub token. Run `hf auth login` or set HF_TOKEN, or remove the key.")

@@ -15,15 +15,14 @@ from torch import Tensor
 from rlcli.algorithm.controls import adapted_beta
 from rlcli.config.specs import LearnerSpec
 from rlcli.models.hardware import naming_lack_of_memory
+from rlcli.models.head import router_coefficient
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
-from rlcli.models.router import router_coefficient
 from rlcli.models.shape import Shape
 from rlcli.system.seeds import Purpose, derive_seed
-from rlcli.training.micro_batch import MicroBatch, make_micro_batch
 from rlcli.training.objective import Objective
 from rlcli.training.optimizer import Optimizer
-from rlcli.training.packing import Piece, fullest_pack, pack_pieces
+from rlcli.training.packing import MicroBatch, Piece, fullest_pack, make_micro_batch, pack_pieces
 from rlcli.training.reference import Reference
 from rlcli.types import Metrics, Minibatch, Sample
 

@@ -10,12 +10,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlcli.algorithm.correction import sampler_correction
-from rlcli.algorithm.loss import cispo_loss, clipped_policy_loss, kl_estimate, policy_ratio, sapo_loss, sequence_ratio
+from rlcli.algorithm.loss import (
+    cispo_loss,
+    clipped_policy_loss,
+    kl_estimate,
+    policy_ratio,
+    sampler_correction,
+    sapo_loss,
+    sequence_ratio,
+)
 from rlcli.config.specs import LossSpec
 from rlcli.models.head import TokenScores
 from rlcli.parallel.world import World
-from rlcli.training.micro_batch import MicroBatch
+from rlcli.training.packing import MicroBatch
 from rlcli.types import Metrics
 
 Term = Callable[[MicroBatch, TokenScores, int], Tensor]

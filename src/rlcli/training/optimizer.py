@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
+from transformers.optimization import Adafactor
 
 from rlcli.config.specs import OptimizerSpec, Schedule
 from rlcli.models.policy import Policy
-from rlcli.parallel.sharding import local
+from rlcli.parallel.sharding import fill, full_tensor, local
 from rlcli.system.errors import RunError, UserError, first_line
-from rlcli.training.adafactor import WholeTensorAdafactor
 
 log = logging.getLogger(__name__)
+
 
 MAX_SKIPS_IN_A_ROW = 5
 
@@ -122,3 +123,20 @@ def learning_rate_schedule(spec: OptimizerSpec, schedule: Schedule) -> Callable[
             "See that schedule in transformers' documentation."
         ) from None
     return lambda step: spec.learning_rate * float(factor(step - 1))
+
+
+class WholeTensorAdafactor(torch.optim.Optimizer):
+    """Adafactor averages over rows and columns, so it is run on one gathered weight at a time. Its state is small."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            options = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    weight = full_tensor(parameter).clone()
+                    weight.grad = full_tensor(parameter.grad)
+                    inner = Adafactor([weight], scale_parameter=False, relative_step=False, **options)
+                    inner.state[weight] = self.state[parameter]
+                    inner.step()
+                    fill(parameter, weight)

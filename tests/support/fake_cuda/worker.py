@@ -13,7 +13,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcli.config.resolve import model_spec
-from rlcli.models import kernels, loading
+from rlcli.models import attention, loading
 from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.lora import add_adapter
 from rlcli.models.policy import Policy
@@ -59,7 +59,7 @@ def longest_batch(config, prompt_length):
 def run(model, keys, prompt_length):
     config = make_config(**keys)
     hardware = FakeGpu(DEVICE, torch.float32 if config.bf16 is False else torch.bfloat16)
-    kernel = kernels.available_kernels(hardware, config.flash_attention is not False)[0]
+    kernel = attention.available_kernels(hardware, config.flash_attention is not False)[0]
     model, minibatches = skeleton(model, config), minibatches_of(longest_batch(config, prompt_length), config)
     with fake_cuda() as allocations:
         put_on_device(model, hardware.dtype)

@@ -1,25 +1,37 @@
-"""The checks, and how one is run: in a process of its own, as a fault on a GPU may crash or hang it."""
+"""The checks, what each needs of the machine, and how one is run: in its own process, as a GPU fault may hang it."""
 
 import json
+import os
+import platform
+import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from rlcli.commands.selftest.machine import Machine
+import psutil
+import torch
+
+from rlcli.planning.plan import Gpu, gigabytes
+from rlcli.sampling.vllm.command import importable_version, installed_version
+from rlcli.sampling.vllm.transfer import SHARED_MEMORY
 from rlcli.system.secrets import hide_in_text
 from rlcli.system.watchdog import WatchedProcess, helper_environment
+
+PACKAGES = ("rlcli", "torch", "transformers", "trl", "peft", "triton", "flash-attn", "bitsandbytes")
 
 VERDICT_FILE = "verdict.json"
 TIMEOUT_SECONDS = 900  # vLLM's first start compiles kernels.
 LOG_TAIL_LINES = 25
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-NEEDS: dict[str, Callable[[Machine], object]] = {
+NEEDS: dict[str, Callable[["Machine"], object]] = {
     "a GPU": lambda machine: machine.gpus,
     "two GPUs": lambda machine: len(machine.gpus) >= 2,
     "a GPU with bfloat16, or a CPU": lambda machine: all(gpu.has_bfloat16 for gpu in machine.gpus),
@@ -27,6 +39,44 @@ NEEDS: dict[str, Callable[[Machine], object]] = {
     "vLLM (see --vllm)": lambda machine: machine.vllm,
     "vLLM in rlcli's own environment": lambda machine: machine.imports_the_servers_vllm,
 }
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: list[Gpu]
+    vllm: str | None  # The `vllm` command.
+
+    @property
+    def imports_the_servers_vllm(self) -> bool:
+        version = importable_version()
+        return bool(self.vllm and version and version == installed_version(self.vllm))
+
+    def describe(self) -> dict[str, str]:
+        """With no name of a host or a user, so that it can be posted as it is."""
+        memory = f"{gigabytes(psutil.virtual_memory().total)} GB of RAM"
+        if SHARED_MEMORY.is_dir():
+            memory += f", {gigabytes(shutil.disk_usage(SHARED_MEMORY).free)} GB free in {SHARED_MEMORY}"
+        packages = [f"{one.name} {one.version}" for name in PACKAGES for one in _installed(name)]
+        return {
+            "system": f"{platform.platform()}, Python {platform.python_version()}",
+            "host": f"{os.cpu_count()} cores ({torch.backends.cpu.get_cpu_capability()}), {memory}",
+            "gpus": ", ".join(f"{gpu.card} ({gigabytes(gpu.total_bytes)} GB)" for gpu in self.gpus) or "none",
+            "cuda": f"{torch.version.cuda}, driver {_driver()}" if torch.version.cuda else "torch is built without it",
+            "packages": ", ".join(packages),
+            "vllm": (installed_version(self.vllm) or "unknown version") if self.vllm else "not found",
+        }
+
+
+def _installed(name: str) -> list[metadata.Distribution]:
+    return list(metadata.distributions(name=name))[:1]
+
+
+def _driver() -> str:
+    if not shutil.which("nvidia-smi"):
+        return "not found"
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+    return answer.stdout.partition("\n")[0]
 
 
 @dataclass(frozen=True)
@@ -40,10 +90,10 @@ CHECKS = {
     "bfloat16": Check("rlcli.commands.selftest.numerics:check_bfloat16", ("a GPU with bfloat16, or a CPU",)),
     "training": Check("rlcli.commands.selftest.runs:check_training"),
     "qlora": Check("rlcli.commands.selftest.runs:check_qlora", ("bitsandbytes",)),
-    "memory": Check("rlcli.commands.selftest.memory:check_memory", ("a GPU",)),
+    "memory": Check("rlcli.commands.selftest.runs:check_memory", ("a GPU",)),
     "fsdp": Check("rlcli.commands.selftest.runs:check_fsdp", ("two GPUs",)),
     "vllm-adapter": Check("rlcli.commands.selftest.runs:check_vllm_adapter", ("vLLM (see --vllm)",)),
-    "vllm-sleep": Check("rlcli.commands.selftest.memory:check_vllm_sleep", ("a GPU", "vLLM (see --vllm)")),
+    "vllm-sleep": Check("rlcli.commands.selftest.runs:check_vllm_sleep", ("a GPU", "vLLM (see --vllm)")),
     "vllm-nccl": Check("rlcli.commands.selftest.runs:check_vllm_nccl", ("two GPUs", "vLLM in rlcli's own environment")),
 }
 

@@ -8,9 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from rlcli.commands.selftest.project import VOCABULARY, Project, require
 from rlcli.config.resolve import model_spec
-from rlcli.models.attention import LayerOptions
+from rlcli.models.attention import Kernel, LayerOptions, Sequences, available_kernels
 from rlcli.models.hardware import Hardware, select_hardware
-from rlcli.models.kernels import Kernel, Sequences, available_kernels
 from rlcli.models.loading import load_policy
 from rlcli.models.rows import Segment, build_row
 from rlcli.parallel.world import World

@@ -1,14 +1,58 @@
-"""Bring a config written for Axolotl into the schema's terms."""
+"""Bring a config written for Axolotl into the schema's terms. DeepSpeed's stages and FSDP1's keys become FSDP2's."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlcli.config.axolotl.draft import Draft
-from rlcli.config.axolotl.sharding import convert_deepspeed, convert_fsdp
 from rlcli.config.axolotl.tables import ADAMW_VARIANTS, KERNEL_PLUGINS, OFF_VALUES, REFUSED, RENAMED, WITHOUT_EFFECT
-from rlcli.config.origin import key_path
-from rlcli.config.yaml_file import KeyPath
+from rlcli.config.origin import COMMAND_LINE, key_path
+from rlcli.config.yaml_file import MAX_BYTES, KeyPath
+
+
+@dataclass
+class Draft:
+    data: dict[Any, Any]
+    places: dict[KeyPath, str]
+    folders: list[Path]
+    without_effect: list[str] = field(default_factory=list)
+    for_transforms: dict[KeyPath, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def get(self, key: str) -> Any:
+        holder, name = self._holder(key)
+        return holder.get(name)
+
+    def take(self, key: str) -> Any:
+        holder, name = self._holder(key)
+        return holder.pop(name, None)
+
+    def offer(self, key: str, value: Any, source: str) -> None:
+        """Set one of our keys from Axolotl's `source`, unless it is set already. A flag wins over the file."""
+        place = self.places.get(key_path(source))
+        is_stronger = place == COMMAND_LINE != self.places.get(key_path(key))
+        if self.get(key) is not None and not is_stronger:
+            self.without_effect += [source] if self.get(key) != value else []
+            return
+        section = key.rpartition(".")[0]
+        if section and self.data.get(section) is None:
+            self.data[section] = {}
+        holder, name = self._holder(key)
+        holder[name] = value
+        if place:  # So that a bad value is reported where it was written.
+            self.places[key_path(key)] = place
+
+    def _holder(self, key: str) -> tuple[dict[Any, Any], str | int]:
+        """The mapping that holds the key, or an empty one. The schema reports sections that are no mappings."""
+        *sections, name = key_path(key)
+        holder: Any = self.data
+        for part in sections:
+            is_entry = isinstance(holder, list) and isinstance(part, int)
+            holder = holder[part] if is_entry else holder.get(part) if isinstance(holder, dict) else None
+        return holder if isinstance(holder, dict) else {}, name
 
 
 def translate(data: Mapping[Any, Any], places: Mapping[KeyPath, str], folders: list[Path]) -> Draft:
@@ -108,3 +152,64 @@ def _ray(draft: Draft) -> None:
     if draft.take("use_ray"):
         draft.offer("launcher", "ray", "use_ray")
         draft.notes.append("`use_ray` runs as `launcher: ray`, where --num-processes gives the number of workers.")
+
+
+def convert_fsdp(draft: Draft) -> None:
+    if isinstance(section := draft.get("fsdp_config"), dict):
+        draft.data["fsdp_config"] = {str(key).removeprefix("fsdp_"): value for key, value in section.items()}
+        for key in section:
+            if place := draft.places.get(("fsdp_config", key)):
+                draft.places["fsdp_config", str(key).removeprefix("fsdp_")] = place
+    for key in ("fsdp_config.sharding_strategy", "fsdp"):
+        if words := str(draft.take(key) or "").lower():
+            draft.offer("fsdp_config.reshard_after_forward", not re.search("shard_grad_op|no_shard", words), key)
+            if "offload" in words:
+                draft.offer("fsdp_config.offload_params", True, key)
+
+
+def convert_deepspeed(draft: Draft) -> None:
+    if not (given := draft.take("deepspeed")):
+        return
+    try:
+        settings = given if isinstance(given, dict) else _read(str(given), draft.folders)
+        zero = settings.get("zero_optimization") or {}
+        stage = int(zero.get("stage", 0))
+        offloads = any(
+            (zero.get(key) or {}).get("device") in ("cpu", "nvme") for key in ("offload_optimizer", "offload_param")
+        )
+        overruled = _overruled(settings)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        draft.problems.append(f"`deepspeed`: cannot tell its ZeRO stage: {error}. Use `fsdp_config` instead.")
+        return
+    if overruled:
+        draft.problems.append(
+            f"`deepspeed` sets its own `{overruled}`, which rlcli would ignore. Remove that block from it, and use "
+            "`optimizer`, `learning_rate` and `lr_scheduler`."
+        )
+    if stage:
+        draft.offer("fsdp_config.reshard_after_forward", stage == 3, "deepspeed")
+    if offloads:
+        draft.offer("fsdp_config.offload_params", True, "deepspeed")
+    ours = f"FSDP2{' with CPU offload' if offloads else ''}" if stage else "replicated weights"
+    draft.notes.append(f"`deepspeed`: ZeRO stage {stage} runs as {ours}.")
+
+
+def _read(name: str, folders: list[Path]) -> Any:
+    for folder in folders:
+        if (file := folder / name).is_file():
+            with file.open("rb") as stream:
+                return json.loads(stream.read(MAX_BYTES))
+    # Axolotl's own files, such as zero3_bf16_cpuoffload_all.json, are fetched and seldom kept in a repository.
+    if stage := re.search(r"(?:zero|stage)[_-]?([0-3])", Path(name).name, re.IGNORECASE):
+        device = "cpu" if "offload" in Path(name).name else "none"
+        return {"zero_optimization": {"stage": stage[1], "offload_optimizer": {"device": device}}}
+    raise FileNotFoundError(f"there is no `{name}`")
+
+
+def _overruled(settings: dict[str, Any]) -> str | None:
+    """The block, if any, with which DeepSpeed would replace the config's own optimiser or schedule."""
+    optimizer = settings.get("optimizer") or {}
+    follows_config = all(value == "auto" for value in optimizer.get("params", {}).values())
+    if not follows_config or not str(optimizer.get("type", "adam")).lower().startswith("adam"):
+        return "optimizer"
+    return "scheduler" if settings.get("scheduler") else None

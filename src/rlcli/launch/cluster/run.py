@@ -14,16 +14,16 @@ import ray
 from ray.exceptions import RayError
 from rich.console import Console
 
-from rlcli.config.layout import make_layout
-from rlcli.config.overrides import with_settings
+from rlcli.config.keys import with_settings
 from rlcli.config.resolve import model_spec, output_spec, server_spec
+from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
 from rlcli.launch.cluster.attempt import attempt
 from rlcli.launch.cluster.placement import LOSSES, placed
 from rlcli.launch.cluster.shipping import pack_code
 from rlcli.reporting.logs import RESOLVED_CONFIG
 from rlcli.reporting.terminal import showing_notes
-from rlcli.sampling.vllm.installation import find_executable
+from rlcli.sampling.vllm.command import find_executable
 from rlcli.storage.run_folder import claim_folder, is_in_use
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, ServerLost, UserError, WorkerLost, first_line

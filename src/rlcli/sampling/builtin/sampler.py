@@ -1,24 +1,46 @@
-"""The built-in sampler's queue.
+"""The built-in sampler: a queue of requests, and the generation of a batch of them with the policy itself.
 
 Rounding depends on which requests share a batch, and a resumed run must repeat every bit. So requests wait until
 every running episode has made one, and are then served together, in an order that no timing can change.
 """
 
 import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
+from itertools import groupby, islice
 
-from rlcli.sampling.builtin.batch import BatchSampler
+import torch
+
+from rlcli.config.specs import SamplingSpec, ShardingSpec
+from rlcli.data.renderer import CompletionDecoder
+from rlcli.models.frozen import frozen_for_sampling
+from rlcli.models.hardware import naming_lack_of_memory
+from rlcli.models.head import Head
+from rlcli.models.onednn import fast_products
+from rlcli.models.policy import Policy
+from rlcli.models.shape import Shape
+from rlcli.parallel.sharding import gathered
+from rlcli.sampling.builtin.drawing import TokenDrawer
+from rlcli.sampling.builtin.runners import ModelRunner, SharedPrompt, SharedPromptRunner, StockRunner
 from rlcli.sampling.protocol import Request
+from rlcli.system import interrupts
+from rlcli.system.errors import RunError
 from rlcli.system.event_loop import EventLoop
 from rlcli.types import Completion, Metrics
 
 Waiting = tuple[Request, asyncio.Future[Completion]]
 
+MAX_COMPLETIONS_AT_ONCE = 256
+SHARE_OF_CPU_MEMORY = 0.2
+BYTES_PER_LOGIT = 24  # Logits, log-probs, probabilities and their running sum in float64.
+LESS_MEMORY = "Lower `trl.max_completion_length` or `trl.num_generations`, or sample with vLLM on another GPU"
+
 
 class BuiltinSampler:
     runs_during_update = False
 
-    def __init__(self, batches: BatchSampler, loop: EventLoop) -> None:
+    def __init__(self, batches: "BatchSampler", loop: EventLoop) -> None:
         self._batches = batches
         self._loop = loop
         self._version = 0
@@ -56,3 +78,118 @@ class BuiltinSampler:
         for (_, future), completion in zip(queue, completions, strict=True):
             if not future.cancelled():
                 future.set_result(completion)
+
+
+def wave_bytes(shape: Shape, width: int, prompt_tokens: int, completions: int, completion_length: int) -> int:
+    """The memory that it takes to generate so many completions at once, which is called a wave."""
+    cache = (prompt_tokens + completions * completion_length) * shape.cache_per_token * width
+    prefill = prompt_tokens * (3 * shape.intermediate * width + 4 * shape.hidden * 4)
+    decoding = completions * shape.vocabulary * BYTES_PER_LOGIT
+    return cache + max(prefill, decoding)
+
+
+class BatchSampler:
+    def __init__(
+        self, policy: Policy, spec: SamplingSpec, decoder: CompletionDecoder, sharding: ShardingSpec, budget: int | None
+    ) -> None:
+        """`budget` is the memory that the plan gives a wave on a GPU."""
+        self._policy = policy
+        self._shape = Shape.of(policy.causal_lm.config)
+        self._spec = spec
+        self._decoder = decoder
+        self._sharding = sharding
+        self._budget = budget or SHARE_OF_CPU_MEMORY * policy.hardware.memory_bytes
+
+    def sample(self, requests: Sequence[Request], version: int = 0) -> list[Completion]:
+        """Neighbouring requests of one group with the same prompt share its computation."""
+        world = self._policy.world
+        prompts = [list(alike) for _, alike in groupby(requests, key=lambda request: (request.group, request.prompt))]
+        ours: list[Completion] | BaseException
+        # Processes finish after different numbers of tokens, so none may wait for another's shards.
+        with gathered(self._policy, self._sharding):
+            try:
+                with interrupts.allowed():
+                    ours = self._sample_here(prompts[world.rank :: world.size], version)
+            except (interrupts.Interrupted, RunError) as stop:
+                ours = stop
+
+        by_rank = []
+        for theirs in world.gather(ours):
+            if not isinstance(theirs, BaseException):
+                by_rank.append(iter(theirs))
+            elif world.is_leader:  # It saves a checkpoint, and then stops the others.
+                raise theirs
+            else:
+                return []
+        return [
+            done for number, alike in enumerate(prompts) for done in islice(by_rank[number % world.size], len(alike))
+        ]
+
+    def _sample_here(self, prompts: list[SharedPrompt], version: int) -> list[Completion]:
+        hardware = self._policy.hardware
+        # Float32 products are already as fast as they get here, through the frozen layers.
+        products = fast_products(hardware, self._shape.hidden) if hardware.dtype == torch.bfloat16 else nullcontext()
+        with (
+            torch.no_grad(),
+            products,
+            hardware.autocast(keeps_casts=True),
+            naming_lack_of_memory("sampling", LESS_MEMORY),
+            frozen_for_sampling(self._policy) as head,
+        ):
+            return [completion for wave in self._waves(prompts) for completion in self._generate(wave, head, version)]
+
+    def _generate(self, wave: list[SharedPrompt], head: Head, version: int) -> list[Completion]:
+        policy, decoder = self._policy, self._decoder
+        requests = [request for alike in wave for request in alike]
+        limits = [request.max_tokens or self._spec.max_completion_length for request in requests]
+        runner: ModelRunner = (
+            SharedPromptRunner(policy, wave, max(limits)) if policy.shares_prompts else StockRunner(policy, wave[0])
+        )
+        drawer = TokenDrawer(requests, self._spec, policy.hardware.device)
+        active = list(range(len(requests)))
+        ids: list[list[int]] = [[] for _ in active]
+        logprobs: list[list[float]] = [[] for _ in active]
+
+        hidden = runner.prefill()
+        for position in range(max(limits)):
+            drawn = drawer.draw(head.logits(hidden), active, position)
+            for index, token, logprob in zip(active, *drawn, strict=True):
+                ids[index].append(token)
+                logprobs[index].append(logprob)
+            kept = _close_gaps([position + 1 < limits[index] and not decoder.has_ended(ids[index]) for index in active])
+            if not kept:
+                break
+            if len(kept) < len(active):
+                runner.keep(kept)
+                active = [active[row] for row in kept]
+            hidden = runner.step(torch.tensor([ids[index][-1] for index in active], device=hidden.device))
+
+        pairs = zip(ids, logprobs, strict=True)
+        return [Completion(tokens, values, decoder.stop_reason(tokens), version) for tokens, values in pairs]
+
+    def _waves(self, prompts: list[SharedPrompt]) -> Iterator[list[SharedPrompt]]:
+        """As many prompts at a time as the cache has room for."""
+        wave: list[SharedPrompt] = []
+        for alike in prompts:
+            if wave and not self._fits([*wave, alike]):
+                yield wave
+                wave = []
+            wave.append(alike)
+        if wave:
+            yield wave
+
+    def _fits(self, wave: list[SharedPrompt]) -> bool:
+        if not self._policy.shares_prompts:
+            return False
+        completions = sum(map(len, wave))
+        prompt_tokens = len(wave) * max(len(alike[0].prompt.ids) for alike in wave)
+        width, length = self._policy.hardware.dtype.itemsize, self._spec.max_completion_length
+        size = wave_bytes(self._shape, width, prompt_tokens, completions, length)
+        return completions <= MAX_COMPLETIONS_AT_ONCE and size <= self._budget
+
+
+def _close_gaps(goes_on: list[bool]) -> list[int]:
+    """The rows that go on, with the last ones moved into the gaps so that the others' caches stay put."""
+    count = sum(goes_on)
+    spare = (row for row in range(count, len(goes_on)) if goes_on[row])
+    return [row if goes_on[row] else next(spare) for row in range(count)]

@@ -10,7 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from rlcli.sampling.vllm.client import RequestRefused, VllmClient
-from rlcli.sampling.vllm.installation import check_version
+from rlcli.sampling.vllm.command import check_version
 from rlcli.sampling.vllm.server import Server
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part
 from rlcli.sampling.vllm.standalone.rlcli_gate import CHECKSUMS_ROUTE

@@ -12,12 +12,12 @@ from safetensors import SafetensorError
 
 from rlcli.config.specs import SamplingSpec
 from rlcli.data.renderer import CompletionDecoder
-from rlcli.models.gathered import GatheredPolicy
+from rlcli.models.weights import GatheredPolicy
 from rlcli.sampling.protocol import Request
 from rlcli.sampling.vllm.client import RequestRefused, ServerDown
 from rlcli.sampling.vllm.completions import CompletionFormat
 from rlcli.sampling.vllm.connection import Connection
-from rlcli.sampling.vllm.probe import mean_gap
+from rlcli.sampling.vllm.proof import mean_gap
 from rlcli.sampling.vllm.sync import WeightSync
 from rlcli.system.errors import RunError
 from rlcli.system.event_loop import EventLoop

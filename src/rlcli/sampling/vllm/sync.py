@@ -7,14 +7,12 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from rlcli.models.gathered import GatheredPolicy
-from rlcli.models.weights import has_plain_adapter
+from rlcli.models.weights import GatheredPolicy, has_plain_adapter
 from rlcli.sampling.vllm import proof
+from rlcli.sampling.vllm.command import importable_version
 from rlcli.sampling.vllm.connection import Connection
-from rlcli.sampling.vllm.installation import importable_version
 from rlcli.sampling.vllm.nccl import NcclTransfer
-from rlcli.sampling.vllm.probe import GapCheck, SyncProbe
-from rlcli.sampling.vllm.proof import Answer, ChecksumProof
+from rlcli.sampling.vllm.proof import Answer, ChecksumProof, GapCheck, SyncProbe
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part, checksum
 from rlcli.sampling.vllm.transfer import (
     ADAPTER_PREFIX,
