@@ -2,11 +2,13 @@
 
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support.batches import LORA
+from tests.support.golden import copy_project
 from tests.support.plain import relative_error
 from tests.support.processes import assert_all_end, descendants, running, wait_for
 from tests.support.runs import FEW_CANDIDATES, read_jsonl, run_command, saved_weights, without_timings
@@ -32,11 +34,11 @@ def kill_everything(process):
         assert_all_end(processes)
 
 
-def kill_at_random(project, flags, generator):
+def kill_at_random(project, flags, generator, longest_wait=0.15):
     log = project.folder / "log"
     with running(log, "train", project.config_path, *flags) as process:
         wait_for(lambda: "\nstep" in log.read_text() or process.poll() is not None)
-        time.sleep(generator.uniform(0, 0.15))
+        time.sleep(generator.uniform(0, longest_wait))
         assert process.poll() is None, log.read_text()
         kill_everything(process)
 
@@ -80,6 +82,30 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(project, processes, k
     assert torch.equal(saved_weights(project.output), saved_weights(unbroken))
     for log in ("metrics", "rollouts", "eval"):
         assert without_timings(project.read(log)) == without_timings(read_jsonl(unbroken / f"{log}.jsonl"))
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_run_with_tools_killed_at_random_moments_ends_bit_identical_however_long_its_calls_take(tmp_path, lag):
+    folder = copy_project(tmp_path / "project")
+    tool = (
+        (folder / "calculator.py")
+        .read_text()
+        .replace("    if a == 0", "    time.sleep(random.random() / 100)\n    if a == 0")
+    )
+    (folder / "calculator.py").write_text(f"import random, time\n{tool}")
+    project = SimpleNamespace(folder=folder, config_path=folder / "tools.yaml")
+    keys = {"max_steps": 30, "save_steps": 1, "rollout.async_steps": lag, "learning_rate": 0.3, "trl.top_k": 0}
+    killed, unbroken = folder / "killed", folder / "unbroken"
+    finish(project, *as_flags(keys), "--output-dir", unbroken)
+    flags, generator = [*as_flags(keys), "--resume", "--output-dir", killed], random.Random(lag)
+    for _ in range(2):
+        kill_at_random(project, flags, generator, longest_wait=0.5)
+    assert "Resuming after step" in finish(project, *flags)
+
+    assert torch.equal(saved_weights(killed), saved_weights(unbroken))
+    for log in ("metrics.jsonl", "rollouts.jsonl"):
+        assert without_timings(read_jsonl(killed / log)) == without_timings(read_jsonl(unbroken / log))
+    assert min(row["tools/call_frequency"] for row in read_jsonl(killed / "metrics.jsonl")[:5]) > 0
 
 
 def test_a_run_resumes_on_another_number_of_processes(project):

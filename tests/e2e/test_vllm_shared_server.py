@@ -176,16 +176,23 @@ def test_weights_change_under_a_running_request_whose_cache_serves_no_later_one(
     assert (longest.policy_version, later.policy_version) == (0, 1)
 
 
-def test_the_server_takes_the_next_turn_after_a_tool_from_the_same_tokens(ready, project):
+def train_with_tools(project, keys):
+    """The first turn of each episode is a scripted call, and the server takes the next."""
     project.write("kit.py", TOOLS)
-    keys = {"rollout.tools": ["kit.add"], "trl.num_generations": 2, "trl.max_completion_length": 120, "max_steps": 1}
+    keys = keys | {"rollout.tools": ["kit.add"], "trl.num_generations": 2, "trl.max_completion_length": 120}
     script = scripted([[call("add", '{"a": 2, "b": 3}')], ["So " + call("add", '{"a": 1, "b": 1}')]])
-    with open_trainer(project.config(USE_VLLM | keys), wrap_sampler=script) as trainer:
+    with open_trainer(project.config(USE_VLLM | keys | {"overwrite_output_dir": True}), wrap_sampler=script) as trainer:
         trainer.run()
     rows = project.read("rollouts")
-    assert [row["messages"][1]["content"] for row in rows] == ["5", "2"] * 2
+    assert [row["messages"][1]["content"] for row in rows] == ["5", "2"] * (len(rows) // 2)
     assert all(row["loss_mask"][-1] == 1 and len(row["loss_mask"]) <= 120 for row in rows)
     assert project.read("metrics")[0]["sampler/logprob_gap"] < 1e-3
+    assert max(row["sampler/probe_gap"] for row in project.read("metrics")) < 1e-3
+
+
+@pytest.mark.parametrize("keys", [{"max_steps": 1}, {"max_steps": 4} | LORA | IN_FLIGHT], ids=["in step", "ahead"])
+def test_the_server_takes_the_next_turn_after_a_tool_from_the_same_tokens(ready, project, keys):
+    train_with_tools(project, keys)
 
 
 @pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
@@ -217,6 +224,9 @@ def test_two_servers_share_the_groups_and_are_both_kept_in_sync(ready, project):
             assert_in_sync(project.read("metrics"))
             made = [completions_made(port) - earlier for port, earlier in zip(ports, before, strict=True)]
             assert min(made) > 0.4 * sum(made)
+        before = list(map(completions_made, ports))
+        train_with_tools(project, keys | LORA | {"max_steps": 2, "rollout.async_steps": 1})
+        assert min(completions_made(port) - earlier for port, earlier in zip(ports, before, strict=True)) > 20
 
 
 def test_a_server_that_acknowledges_an_adapter_and_keeps_the_old_one_stops_the_run(ready, project, monkeypatch):

@@ -2,6 +2,9 @@
 
 import asyncio
 
+from rlcli.types import Completion
+from tests.support.tiny import EOS
+
 
 class Wrapped:
     """Passes everything on to the run's own sampler."""
@@ -23,6 +26,26 @@ class Watched(Wrapped):
     async def generate(self, request):
         self._watch(request)
         return await self.sampler.generate(request)
+
+
+class Remote(Wrapped):
+    """Answers each request on its own, as a server does, once `wait` has returned for it."""
+
+    runs_during_update = True
+
+    def __init__(self, sampler, wait):
+        super().__init__(sampler)
+        self._wait = wait
+
+    async def generate(self, request):
+        await self._wait(request)
+        return Completion([2 + request.number, EOS], None, "stop")
+
+
+async def until(condition, seconds=60):
+    async with asyncio.timeout(seconds):
+        while not condition():
+            await asyncio.sleep(0.01)
 
 
 def start_generating(trainer, requests):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import rlcli
 from rlcli.commands.train import open_trainer
 from rlcli.training.learner import Learner
+from tests.support import golden
 from tests.support.batches import LORA
 from tests.support.runs import ROOT, read_jsonl, saved_weights, without_timings, write_jsonl
 
@@ -216,3 +217,28 @@ def test_a_stored_run_of_format_1_opens_whole_and_goes_on(tmp_path, monkeypatch,
         trainer.run()
     assert [row["step"] for row in read_jsonl("out/metrics.jsonl")] == [1, 2, 3]
     assert "data has changed" not in capsys.readouterr().out
+
+
+def test_a_template_that_writes_the_date_keeps_the_runs_first_day_after_a_resume(project, capsys):
+    # Microseconds stand for the day, so every rendering with the real clock would differ.
+    keys = {"chat_template_jinja": "{{ strftime_now('%S%f') }} {{ messages[0].content }}", "rollout.async_steps": 1}
+    keys |= {"datasets.0.prompt_field": "prompt", "max_steps": 3, "save_steps": 1}
+    project.train(keys)
+    unbroken = project.read("rollouts")
+    project.train(keys | {"resume_from_checkpoint": "out/checkpoint-1"})
+    said = capsys.readouterr().out
+    assert "Resuming after step 1" in said and "data has changed" not in said and "sampled anew" not in said
+    assert project.read("rollouts") == unbroken
+    assert len({tuple(row["prompt_ids"][:9]) for row in unbroken}) == 1
+
+
+def test_a_stored_run_of_format_2_ends_as_the_unbroken_run_did(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(golden.copy_project(tmp_path / "project"))
+    output = shutil.copytree(ROOT / "tests/stored/format-2/tools-ahead", tmp_path / "project/out/tools-ahead")
+    assert json.loads((output / "checkpoint-2/state.json").read_text())["format"] == 2
+    rlcli.train(rlcli.load_config("tools-ahead.yaml", RESUME))
+    said = capsys.readouterr().out
+    assert "Resuming after step 2" in said and "data has changed" not in said and "sampled anew" not in said
+    golden.assert_same_log(output, "tools-ahead", "rollouts.jsonl")
+    golden.assert_same_figures(output, "tools-ahead")
+    golden.assert_same_weights(output, "tools-ahead")

@@ -136,6 +136,7 @@ def test_keys_without_effect_are_named(load):
         ({"micro_batch_size": 5}, 2, 50),
         ({"trl": {"generation_batch_size": 28}, "num_epochs": 2}, 7, 28),
         ({"prompts_per_step": 10, "num_epochs": 0.5}, 10, 5),
+        ({"prompts_per_step": 1, "num_epochs": 1.1}, 1, 110),
         ({"prompts_per_step": 500, "max_steps": 3}, 500, 3),
     ],
 )
@@ -168,6 +169,23 @@ def test_secrets_are_hidden_and_special_tokens_are_not(monkeypatch):
         "paths": [f"https://{HIDDEN}@host/x", f"a {HIDDEN}"],
     }
     assert hide_in_data("https://host/x.csv?a=1&token=abc&b=2") == f"https://host/x.csv?a=1&token={HIDDEN}&b=2"
+
+
+def test_settings_whose_names_only_resemble_a_secrets_are_kept():
+    kept = {
+        "secret_word": "crane",
+        "answer_token": "ANSWER:",
+        "max_token": 5,
+        "mask_token": "[MASK]",
+        "secret_number": 7,
+    }
+    assert hide_in_data(kept) == kept
+    names = ("client_secret", "db_password", "aws_secret_access_key", "secret_key", "judge_token", "openai_key")
+    assert hide_in_data(dict.fromkeys(names, "sk-abcdef0123456789")) == dict.fromkeys(names, HIDDEN)
+    assert hide_in_data({"judge_token": "hf_" + "x" * 34, "password": "crane"}) == {
+        "judge_token": HIDDEN,
+        "password": HIDDEN,
+    }
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=6)

@@ -4,11 +4,14 @@ import re
 
 import pytest
 import torch
+import yaml
 
 from rlcli.algorithm.advantages import ranked_differently, reward_shares
-from rlcli.config.resolve import report_spec
+from rlcli.algorithm.controls import adapted_beta
+from rlcli.config.resolve import learner_spec, report_spec
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.logs import History
+from tests.support.batches import make_config
 from tests.support.runs import write_jsonl
 
 JUDGE = """
@@ -90,3 +93,11 @@ def test_influence_is_logged_and_printed(project, capsys):
     project.train({"rl": "gdpo", "trl.reward_funcs": ["rewards.low_ids"] * 2, "trl.reward_weights": [3, 1]})
     assert [row["rewards/low_ids/influence"] for row in project.read("metrics")] == pytest.approx([0.75] * 2)
     assert "low_ids 75%, low_ids_2 25%. GRPO and GDPO rank 0% of groups differently" in capsys.readouterr().out
+
+
+def test_the_advice_on_a_runaway_kl_raises_beta_when_it_is_followed():
+    diagnosis = Diagnosis(None)
+    [finding] = [found for step in range(1, 11) for found in diagnosis.add_step({"step": step, "kl": 1.1})]
+    advised = yaml.safe_load(re.search(r"`objective.adaptive_kl: (.*?)`", finding.message)[1])
+    spec = learner_spec(make_config(trl={"beta": 0.1}, objective={"adaptive_kl": advised}), pack_length=1)
+    assert adapted_beta(0.1, 1.1, 512, *spec.adaptive_kl) > 0.1

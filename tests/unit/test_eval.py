@@ -6,11 +6,14 @@ from statistics import fmean
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from rlcli.cli import app
 from rlcli.reporting.metrics import estimate, pass_at
 from tests.support.batches import LORA
+from tests.support.plain import load_plain
+from tests.support.tiny import make_tokenizer
 from tests.support.vllm import as_flags
 
 HELD_OUT = {"val_set_size": 4}
@@ -41,12 +44,28 @@ def test_the_base_a_checkpoint_and_the_result_score_as_they_did_in_training(proj
 
 
 def test_it_has_sampling_settings_of_its_own_and_prints_a_table(project):
-    greedy = json.loads(run(project, HELD_OUT, "--json", "--temperature", 0, "--samples", 3).stdout)["base"]
-    assert len(set(greedy["rewards"]["letters"]["pass_at"].values())) == 1, "greedy samples are all alike"
+    record = "open(__file__ + '.json', 'w').write(json.dumps([prompts, completions]))"
+    project.write("spy.py", f"import json\ndef letters(prompts, completions): {record}; return [0] * len(prompts)")
+    flags = "--json", "--temperature", 0, "--samples", 3
+    greedy = json.loads(run(project, HELD_OUT | {"trl.reward_funcs": "spy.letters"}, *flags).stdout)["base"]
+    plain, tokenizer = load_plain(project.config().base_model), make_tokenizer()
+    for prompt, completion in zip(*json.loads((project.folder / "spy.py.json").read_text()), strict=True):
+        ids = torch.tensor([tokenizer.encode(prompt)])
+        expected = plain.generate(ids, do_sample=False, max_new_tokens=8)[0, ids.shape[1] :]
+        assert completion == tokenizer.decode(expected, skip_special_tokens=True)
     assert (greedy["samples"], list(greedy["rewards"]["letters"]["pass_at"])) == (3, ["1", "2", "3"])
     printed = run(project, HELD_OUT).stdout
     for part in ("only the base model is scored", "| letters ", "pass@4", "4 prompts x 4 samples, with 95% intervals"):
         assert part in printed
+
+
+def test_under_qlora_the_base_is_scored_in_four_bits_too(project):
+    keys = HELD_OUT | LORA | {"adapter": "qlora", "learning_rate": 0, "max_steps": 1}
+    project.train(keys)
+    results = json.loads(run(project, keys, "--json").stdout)
+    assert results["base"]["rewards"] == results["model"]["rewards"], "an adapter of zeros makes no difference"
+    unquantised = json.loads(run(project, HELD_OUT, "--json").stdout)
+    assert unquantised["base"]["rewards"] != results["base"]["rewards"]
 
 
 def test_a_split_other_than_the_runs_draws_a_warning(project):

@@ -194,7 +194,7 @@ def test_lora_dropout_changes_the_gradient_but_is_no_sampler_gap(tiny_model):
 def test_attention_masks_do_not_pile_up_over_the_rows_of_a_step(keys, tiny_model, monkeypatch):
     masks, most_alive = weakref.WeakValueDictionary(), [0]
 
-    def watched(query, key, value, mask, options, real=kernels._masked):
+    def watched(query, key, value, mask, options, real=attention._masked):
         masks[id(mask)] = mask
         most_alive[-1] = max(most_alive[-1], len(masks))
         return real(query, key, value, mask, options)

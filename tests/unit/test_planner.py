@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import psutil
 import pytest
 import yaml
 from hypothesis import given, settings
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 from rlcli import UserError
 from rlcli.cli import app
 from rlcli.config.schedule import Layout
+from rlcli.models.hardware import host_memory_bytes
 from rlcli.models.shape import Shape
 from rlcli.planning.plan import CARDS, DoesNotFit, parse_gpus
 from rlcli.planning.planner import plan_devices, plan_or_refuse
@@ -279,3 +281,25 @@ def assert_choices_are_kept(choices, plan):
         chosen |= {key: getattr(server, key) for key in ("memory_share", "tensor_parallel_size", "data_parallel_size")}
         chosen |= {"sleeps": server.sleeps} if server.is_shared else {}
     assert {key: value for key, value in chosen.items() if getattr(choices, key) not in (None, value)} == {}
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/", {"memory.max": "2000"}),
+        ("0::/slurm/job/step", {"slurm/job/step/memory.max": "max", "slurm/job/memory.max": "2000\n"}),
+        (
+            "5:cpu:/other\n4:memory:/job",
+            {"memory/job/memory.limit_in_bytes": "2000", "memory/memory.limit_in_bytes": "9" * 18},
+        ),
+    ],
+    ids=["container", "slurm", "version 1"],
+)
+def test_a_cpu_run_goes_by_the_memory_limit_of_its_container_or_job(tmp_path, groups, limits):
+    assert host_memory_bytes(tmp_path) == psutil.virtual_memory().total
+    for name, text in (
+        {f"sys/fs/cgroup/{file}": text for file, text in limits.items()} | {"proc/self/cgroup": groups}
+    ).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host_memory_bytes(tmp_path) == 2000

@@ -1,10 +1,12 @@
 """Lag, filtering and active sampling, in whole runs with the built-in sampler."""
 
+import asyncio
 import json
 import signal
 import threading
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ from rlcli.system import interrupts
 from tests.support.batches import trained_weights
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.runs import read_jsonl, saved_weights, without_timings
-from tests.support.samplers import Watched
+from tests.support.samplers import Remote, Watched, until
 
 IN_ORDER = {"shuffle_merged_datasets": False, "trl.reward_funcs": ["judge.f"]}
 # By the row's answer: 0 is all wrong, 1 all right, 2 and 3 the same but neither, and the others have a signal.
@@ -131,3 +133,55 @@ def test_stored_rollouts_of_another_group_size_are_sampled_anew(project, capsys)
     project.train(keys | {"resume_from_checkpoint": "out/checkpoint-1", "trl.num_generations": 3})
     assert "their prompts are sampled anew" in capsys.readouterr().out
     assert [row["prompt"][4] for row in project.read("rollouts")[8:]] == list("222333")
+
+
+RECORDER = """
+import pathlib
+def f(group_id, completion_ids, trainer_state):
+    with pathlib.Path(__file__).with_name("calls").open("a") as file:
+        print(trainer_state.global_step, *group_id[::4], file=file)
+    return [ids[0] for ids in completion_ids]
+"""
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_reward_gets_one_call_a_step_in_order_however_late_some_groups_end(project, lag):
+    project.write("judge.py", RECORDER)
+    keys = IN_ORDER | {"max_steps": 3, "prompts_per_step": 3, "rollout.async_steps": lag, "rewards.workers": 1}
+    late_first_group = partial(Remote, wait=lambda request: asyncio.sleep(0.2 * (request.group == 0)))
+    with open_trainer(project.config(keys), wrap_sampler=late_first_group) as trainer:
+        (project.folder / "calls").unlink()  # Those were the probes.
+        trainer.run()
+    assert (project.folder / "calls").read_text().splitlines() == [f"{max(0, step - lag)} 0 1 2" for step in range(3)]
+    assert "".join(number for _, number in trained(project)) == "012345670"
+
+
+def test_with_several_workers_a_group_is_scored_while_another_is_still_sampled(project):
+    project.write("judge.py", RECORDER)
+    calls = project.folder / "calls"
+    first_waits = partial(Remote, wait=lambda request: until(lambda: request.group == 1 or calls.exists()))
+    keys = IN_ORDER | {"max_steps": 1, "rewards.workers": 2}
+    with open_trainer(project.config(keys), wrap_sampler=first_waits) as trainer:
+        calls.unlink()
+        trainer.run()
+    assert calls.read_text().splitlines() == ["0 1", "0 0"]
+
+
+def test_a_logged_metric_is_a_mean_over_the_groups_of_its_step(project):
+    logger = "def g(answer, log_metric):\n    log_metric('row', sum(map(int, answer)) / len(answer))\n"
+    project.write("judge.py", JUDGE + logger + "    return [0] * len(answer)")
+    keys = {"trl.reward_funcs": ["judge.f", "judge.g"], "rollout.active_sampling": True, "prompts_per_step": 3}
+    project.train(IN_ORDER | keys | {"max_steps": 1})
+    # The step takes the rows 0 to 6, in calls of three, three and one.
+    assert project.read("metrics")[0]["row"] == pytest.approx(3)
+
+
+def test_a_run_that_has_failed_leaves_no_thread_or_process_behind(project):
+    project.write(
+        "judge.py", "def f(prompts, trainer_state): return [1 / (trainer_state.global_step != 1)] * len(prompts)"
+    )
+    threads, children = set(threading.enumerate()), set(psutil.Process().children(recursive=True))
+    with pytest.raises(rlcli.RunError, match="ZeroDivisionError"):
+        project.train(IN_ORDER | {"max_steps": 6, "rollout.async_steps": 2, "rewards.workers": 2})
+    assert [thread.name for thread in set(threading.enumerate()) - threads if "tqdm" not in repr(type(thread))] == []
+    assert set(psutil.Process().children(recursive=True)) <= children

@@ -1,12 +1,17 @@
 """Episodes with tools, which run in real worker processes."""
 
+from statistics import fmean
+
 import pytest
 
+import rlcli
 from rlcli.commands.train import open_trainer
 from rlcli.config.resolve import tokenizer_spec
 from rlcli.data.renderer import load_tokenizer
 from tests.support.batches import trained_weights
+from tests.support.golden import copy_project
 from tests.support.plain import gradient_of, load_plain, plain_logprobs, relative_error
+from tests.support.runs import read_jsonl
 from tests.support.tiny import make_tokenizer
 from tests.support.tool_use import TOOLS, call, scripted
 
@@ -113,3 +118,73 @@ def test_a_tool_that_cannot_be_described_is_refused_before_training(project, key
     errors = project.validate(keys | {"rollout.tools": ["bare.f", "kit.add", "kit.py:add", "kit.ad", "kit"]})["errors"]
     for part in ("a docstring that describes each", "two tools are named `add`", "Did you mean `add`", "cannot name a"):
         assert part in errors
+
+
+MEETING = """
+import asyncio, pathlib, time
+MARK = pathlib.Path(__file__).with_name("mark")
+
+{kind} meet(waits: bool) -> str:
+    \"""Wait for the mark, or leave it.
+
+    Args:
+        waits: Which of the two.
+    \"""
+    while waits and not MARK.exists():
+        {sleep}(0.01)
+    MARK.touch()
+    return "met"
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "sleep", "waiting"), [("def", "time.sleep", 1), ("async def", "await asyncio.sleep", 30)]
+)
+def test_an_episode_plays_all_its_turns_while_others_wait_for_a_tool(project, keys, kind, sleep, waiting):
+    project.write("meeting.py", MEETING.format(kind=kind, sleep=sleep))
+    waits, hurries = [call("meet", '{"waits": true}'), "Done."], [ADD] * 3 + [call("meet", '{"waits": false}'), "Done."]
+    keys |= {"rollout.tools": ["kit.add", "meeting.meet"], "trl.loss_type": "grpo"}
+    rows = play(project, keys, [waits] * waiting + [hurries])
+    assert list(map(results_of, rows)) == [["met"]] * waiting + [["5", "5", "5", "met"]]
+
+
+def test_an_async_tool_that_blocks_its_process_costs_no_other_call_its_result(project, keys, capsys):
+    keys |= {"rollout.tools": ["kit.misbehave"], "rollout.tool_timeout": 1, "rollout.tool_workers": 1}
+    rows = play(project, keys, [[call("misbehave", f'{{"how": "{how}"}}'), "Oh."] for how in ("nap", "block", "nap")])
+    assert list(map(results_of, rows)) == [["rested"], ["Error: The tool did not finish within 1 seconds."], ["rested"]]
+    assert "each later call gets a process to itself" in capsys.readouterr().out
+
+
+SHOP = """
+def make(api_key):
+    def find(fails: bool) -> str:
+        \"""Find things.
+
+        Args:
+            fails: Whether to.
+        \"""
+        if fails:
+            raise OSError(f"https://shop.test/?k={api_key}")
+        return "https://shop.test/items?page_token=2&sort_key=price ssh://git@host/a.git"
+    return find
+"""
+
+
+def test_only_known_secrets_are_taken_out_of_what_the_model_reads(project, keys):
+    project.write("shop.py", SHOP)
+    keys |= {"rollout.tools": [{"path": "shop.make", "kwargs": {"api_key": "sk-0123456789"}}]}
+    found, failed = play(project, keys, [[call("find", f'{{"fails": {fails}}}'), "Oh."] for fails in ("false", "true")])
+    assert results_of(found) == ["https://shop.test/items?page_token=2&sort_key=price ssh://git@host/a.git"]
+    assert results_of(failed) == ["Error: OSError: https://shop.test/?k=<hidden>"]
+
+
+def test_a_model_learns_to_call_a_tool_when_that_pays(tmp_path, monkeypatch):
+    monkeypatch.chdir(copy_project(tmp_path / "project"))
+    good_calls = "sum(m['role'] == 'tool' and m['content'].isdigit() for m in c)"
+    (tmp_path / "project/pays.py").write_text(f"def f(completions): return [{good_calls} for c in completions]")
+    keys = {"trl.reward_funcs": ["pays.f"], "trl.reward_weights": None, "trl.num_generations": 8, "max_steps": 20}
+    keys |= {"adapter": None, "optimizer": "adamw_torch", "learning_rate": 0.003, "rewards.workers": 0}
+    rewards = [
+        row["reward"] for row in read_jsonl(rlcli.train(rlcli.load_config("tools.yaml", keys)) / "metrics.jsonl")
+    ]
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.5

@@ -8,7 +8,7 @@ from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedConfig, set_seed
 
 from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen, with_stored_step_size
 from rlcli.config import resolve
@@ -98,7 +98,10 @@ def prepare(
         return None
 
     started_at = checkpoint.progress.started_at if checkpoint else datetime.now()
-    renderer, tool_format = _make_renderer(config, tokenizer, tools, started_at)
+    variables = config.trl.chat_template_kwargs
+    tool_format = choose_format(tokenizer, [tool.schema for tool in tools], variables) if tools else None
+    renderer = tool_format.renderer if tool_format else Renderer(tokenizer, variables)
+    renderer.fix_date(started_at)
     sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context_length(config, model_config))
     if sets is None or model_config is None:
         _check_rewards(config, {}, None, problems)
@@ -163,17 +166,6 @@ def context_length(config: Config, model_config: PreTrainedConfig | None) -> int
     if config.trl.use_vllm:
         limits.append(config.vllm.max_model_len)
     return min(filter(None, limits), default=None)
-
-
-def _make_renderer(
-    config: Config, tokenizer: PreTrainedTokenizerBase, tools: list[Tool], started_at: datetime
-) -> tuple[Renderer, ToolFormat | None]:
-    # Some templates write today's date. The run's first day stands in, or prompts would change at midnight.
-    variables = {"strftime_now": started_at.strftime} | config.trl.chat_template_kwargs
-    if not tools:
-        return Renderer(tokenizer, variables), None
-    tool_format = choose_format(tokenizer, [tool.schema for tool in tools], variables)
-    return tool_format.renderer, tool_format
 
 
 def _make_probes(

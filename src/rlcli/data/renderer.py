@@ -1,6 +1,9 @@
 """The tokenizer and its chat template: prompts to token ids, and completions back to text, for every sampler."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -9,6 +12,8 @@ from rlcli.config.axolotl.templates import FALLBACK_PREFIX, template_files, unkn
 from rlcli.config.specs import TokenizerSpec
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message, ModelInput, StopReason, Task
+
+_CALL_OF_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Renderer:
@@ -30,6 +35,13 @@ class Renderer:
     @property
     def offers_tools(self) -> bool:
         return bool(self._instructions or self._template_kwargs.get("tools"))
+
+    def fix_date(self, now: datetime) -> None:
+        """Some templates write today's date, with which a prompt would change at midnight and on resuming."""
+        if self.has_template:
+            template = self.tokenizer.get_chat_template(tools=self._template_kwargs.get("tools"))
+            fixed = _CALL_OF_CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
+            self._template_kwargs = {"chat_template": fixed, **self._template_kwargs}
 
     def render(self, task: Task) -> ModelInput:
         [ids] = self.encode([self.text(task.prompt)])
