@@ -36,7 +36,7 @@ def score(project, rewards, keys=None, content="Hi", source=None):
 
     async def score_all():
         await scorer.load()
-        await asyncio.gather(*(scorer.score(groups[call], asyncio.sleep(0)) for call in scorer.calls(groups)))
+        await asyncio.gather(*(scorer.score(groups[call], []) for call in scorer.calls(groups)))
 
     with closing(EventLoop()) as loop:
         scorer = Scorer(spec, loaded, loop, groups_per_step=2, total_steps=config.max_steps)

@@ -120,7 +120,7 @@ class Scorer:
         ]
         return itertools.starmap(slice, itertools.pairwise([*starts, len(groups)]))
 
-    async def score(self, groups: Sequence[Group], played: Awaitable[object]) -> None:
+    async def score(self, groups: Sequence[Group], playing: Sequence[Awaitable[None]]) -> None:
         """Fill in the rewards of one call's groups, once they have been played.
 
         A worker takes its calls in the order in which they were announced here, so that a reward which keeps state
@@ -128,7 +128,7 @@ class Scorer:
         """
         worker = self._workers[groups[0].number // self._groups_per_call % len(self._workers)]
         async with worker.turn:
-            await played
+            await asyncio.gather(*playing)
             started = time.perf_counter()
             if unscored := [group for group in groups if not group.is_scored]:
                 for reward in self.rewards:

@@ -210,7 +210,7 @@ class GroupRunner:
         playing = [asyncio.create_task(self._play_group(*pair, size)) for pair in zip(groups, prompts, strict=True)]
         scored: list[Future[Group]] = []
         for call in self._scorer.calls(groups):
-            scoring = asyncio.create_task(self._scorer.score(groups[call], asyncio.gather(*playing[call])))
+            scoring = asyncio.create_task(self._scorer.score(groups[call], playing[call]))
             scored += [self.loop.submit(_after(scoring, group)) for group in groups[call]]
         return self.loop.submit(_after(asyncio.gather(*playing), None)), scored
 

@@ -47,10 +47,9 @@ class VllmClient:
             "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # Or every new client would load all certificates.
         }
         self._lease = ExitStack()
-        self._slots = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
+        self._slots = asyncio.Semaphore(min(MAX_REQUESTS_AT_ONCE, _allow_many_open_files() // 2))
         self._token_counters: list[str] | None = None
         self._last_look = self._last_progress = 0.0
-        _allow_many_connections()
 
     def is_healthy(self) -> bool:
         return self.loop.run(self._is_healthy())
@@ -163,8 +162,9 @@ def _json(response: httpx.Response) -> Any:
     return None
 
 
-def _allow_many_connections() -> None:
-    """Each request is an open file, and the usual limit is 1,024."""
+def _allow_many_open_files() -> int:
+    """Each request is an open file, and the usual limit is 1,024. Returns the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES if hard < 0 else min(OPEN_FILES, hard), hard))
+    allowed = max(soft, min(OPEN_FILES, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed
