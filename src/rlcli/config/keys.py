@@ -27,6 +27,9 @@ def types_in(annotation: Any) -> Iterator[Any]:
         yield from types_in(argument)
 
 
+FIELDS = dict(all_keys())
+
+
 def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
     """The dotted keys and values that command-line arguments stand for."""
     overrides: dict[str, Any] = {}
@@ -47,7 +50,7 @@ def parse_flags(arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _parse_value(key: str, text: str) -> Any:
-    field = dict(all_keys()).get(without_indices(key_path(key)))
+    field = FIELDS.get(without_indices(key_path(key)))
     kinds = {get_origin(part) or part for part in types_in(field.annotation)} if field else set()
     is_list = list in kinds and text.startswith("[")
     if str in kinds and dict not in kinds and not is_list and text != "null":

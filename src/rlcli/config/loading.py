@@ -5,16 +5,14 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rlcli.config import axolotl
-from rlcli.config.axolotl import KNOWN_KEYS
-from rlcli.config.axolotl.translation import Draft
-from rlcli.config.keys import all_keys, with_override, with_settings
-from rlcli.config.origin import COMMAND_LINE, Origin, dotted, key_path, without_indices
+from rlcli.config.axolotl import KNOWN_KEYS, translate
+from rlcli.config.keys import FIELDS, with_override, with_settings
+from rlcli.config.origin import COMMAND_LINE, Origin, dotted, key_path, section_of, without_indices
 from rlcli.config.rules import broken_rules
 from rlcli.config.schema import Config
 from rlcli.config.yaml_file import KeyPath, read_yaml
@@ -22,6 +20,7 @@ from rlcli.system.errors import UserError, did_you_mean
 
 # With these in place of bad values, the checks can go on to find the other problems.
 STAND_INS = {"rl": "grpo", "learning_rate": 0.0}
+UNKNOWN_KEY_ERRORS = ("extra_forbidden", "invalid_key")  # As pydantic names them.
 
 NEARLY_EQUAL = 0.92  # `max_completion_len` is within this of its key. `min_completion_length` is not.
 
@@ -62,77 +61,64 @@ def read_config(path: Path, overrides: Mapping[str, Any], strict: bool = False) 
 
 
 def _read(data: Mapping[str, Any], places: Mapping[KeyPath, str], folder: Path | None, strict: bool) -> Reading:
-    draft = axolotl.translate(data, places, [Path.cwd(), *([folder] if folder else [])])
-    origin = Origin(draft.places, notes=list(_notes(draft)), for_transforms=draft.for_transforms)
+    draft = translate(data, places, [Path.cwd(), *([folder] if folder else [])])
+    origin = Origin(draft.places, notes=draft.notes, for_transforms=draft.for_transforms)
     written = set(_set_paths(data)) | set(_set_paths(draft.data))
-    config, errors = _validate(draft)
+    config, errors = _validate(draft.data)
     problems: dict[KeyPath, str] = {}  # A value that fits no branch of a union is reported once per branch.
     for details in errors:
         path = details["loc"]
-        if details["type"] not in ("extra_forbidden", "invalid_key"):
+        if details["type"] not in UNKNOWN_KEY_ERRORS:
             problems.setdefault(_schema_path(path), _explain(details))
             continue
-        message, is_slip = judge_unknown(path, written)
+        message, is_slip = _judge_unknown(path, written)
         if strict or is_slip or origin.place_of(path) == COMMAND_LINE:
             problems[path] = message
         else:
             origin.warnings.append(origin.locate(f"{message} It is ignored."))
-    if config and folder:
-        config = with_settings(config, {"search_paths": [str(folder), *config.search_paths]})
+    found = [*draft.problems, *problems.values()]
     if config:
+        if folder:
+            config = with_settings(config, {"search_paths": [str(folder), *config.search_paths]})
         config._origin = origin
-    found = [*draft.problems, *problems.values(), *(broken_rules(config) if config else [])]
+        found += broken_rules(config)
     return Reading(config, [origin.locate(problem) for problem in found], origin.warnings)
-
-
-def _notes(draft: Draft) -> Iterator[str]:
-    if draft.without_effect:
-        yield f"No effect in rlcli: {', '.join(sorted(set(draft.without_effect)))}."
-    if draft.for_transforms:
-        yield f"No effect unless a transform reads it: {', '.join(map(dotted, draft.for_transforms))}."
-    yield from draft.notes
 
 
 def _set_paths(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
     if value is not None:
         yield path
-    children = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list) else []
-    for key, child in children:
-        yield from _set_paths(child, (*path, key))
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, child in value.items():
+            yield from _set_paths(child, (*path, key))
 
 
-def _validate(draft: Draft) -> tuple[Config | None, list[ErrorDetails]]:
-    """All that the schema objects to, and the config that is left without it, if one is."""
+def _validate(data: dict[Any, Any]) -> tuple[Config | None, list[ErrorDetails]]:
+    """The config without its invalid keys, which are removed from `data`, and the schema's errors."""
     try:
-        return Config.model_validate(draft.data), []
+        return Config.model_validate(data), []
     except ValidationError as error:
         errors = error.errors()
     for details in errors:
         path = details["loc"]
-        is_unknown = details["type"] in ("extra_forbidden", "invalid_key")
-        _remove(draft.data, path if is_unknown else _without_last_indices(_schema_path(path)))
+        if details["type"] not in UNKNOWN_KEY_ERRORS:
+            path = _schema_path(path)
+            while isinstance(path[-1], int):  # A list is removed whole if one of its entries is invalid.
+                path = path[:-1]
+        section = section_of(data, path)
+        for key in list(section):
+            if key == path[-1] or not isinstance(key, str):
+                del section[key]
     try:
-        return Config.model_validate(STAND_INS | {k: v for k, v in draft.data.items() if v is not None}), errors
+        return Config.model_validate(STAND_INS | {k: v for k, v in data.items() if v is not None}), errors
     except ValidationError:
         return None, errors
 
 
-def _remove(data: Any, path: KeyPath) -> None:
-    for part in path[:-1]:
-        is_entry = isinstance(data, list) and isinstance(part, int)
-        data = data[part] if is_entry else data.get(part) if isinstance(data, dict) else None
-    if isinstance(data, dict):
-        for key in [key for key in data if str(key) == str(path[-1]) or not isinstance(key, str)]:
-            del data[key]
-
-
-def _without_last_indices(path: KeyPath) -> KeyPath:
-    return _without_last_indices(path[:-1]) if isinstance(path[-1], int) else path
-
-
 def _schema_path(path: KeyPath) -> KeyPath:
-    known = dict(all_keys())
-    while without_indices(path) not in known:  # pydantic appends the name of a union's branch.
+    while without_indices(path) not in FIELDS:  # pydantic appends the name of a union's branch.
         path = path[:-1]
     return path
 
@@ -140,14 +126,15 @@ def _schema_path(path: KeyPath) -> KeyPath:
 def _explain(details: ErrorDetails) -> str:
     path, kind, given = _schema_path(details["loc"]), details["type"], details["input"]
     if kind == "missing":
-        cause = f"is missing. {dict(all_keys())[without_indices(path)].description or 'Add this section'}"
+        cause = f"is missing. {FIELDS[without_indices(path)].description or 'Add this section'}"
     elif kind == "value_error":
         cause = str(details["ctx"]["error"])
     elif kind == "model_type":
         cause = f"should be a mapping of keys, not {_shown(given)}"
     else:
         cause = f"{details['msg'].removeprefix('Input ')}, not {_shown(given)}"
-        cause += ". Put it in quotes" if kind == "string_type" and isinstance(given, int | float) else ""
+        if kind == "string_type" and isinstance(given, int | float):
+            cause += ". Put it in quotes"
     return f"`{dotted(path)}` {cause.rstrip('.')}."
 
 
@@ -156,27 +143,22 @@ def _shown(value: Any) -> str:
     return f"a {type(value).__name__}" if isinstance(value, dict | list) else f"{value!r:.60}"
 
 
-class Verdict(NamedTuple):
-    message: str
-    is_slip: bool  # It plainly means a real key, which the file does not set.
-
-
-def judge_unknown(path: KeyPath, set_paths: Collection[KeyPath]) -> Verdict:
+def _judge_unknown(path: KeyPath, set_paths: Collection[KeyPath]) -> tuple[str, bool]:
+    """The message for an unknown key, and whether it plainly means a real key that the file does not set."""
     name, section = str(path[-1]), without_indices(path[:-1])
     start = f"`{dotted((*path[:-1], name))}` is not a known key."
-    ours = [key for key, _ in all_keys()]
-    siblings = [key.rpartition(".")[2] for key in (*ours, *sorted(KNOWN_KEYS)) if key.rpartition(".")[0] == section]
+    siblings = [key.rpartition(".")[2] for key in (*FIELDS, *sorted(KNOWN_KEYS)) if key.rpartition(".")[0] == section]
     if meant := [sibling for sibling in siblings if _is_misspelling(name, sibling)]:
         is_set = any((*path[:-1], sibling) in set_paths for sibling in meant)
-        return Verdict(f"{start} Did you mean `{meant[0]}`?", not is_set)
-    if homes := [key for key in ours if f".{key}".endswith(f".{name}")]:
+        return f"{start} Did you mean `{meant[0]}`?", not is_set
+    if homes := [key for key in FIELDS if f".{key}".endswith(f".{name}")]:
         home = homes[0].rpartition(".")[0]
         # Words such as `name` and `port` are too common to be sure of.
         is_plain = home in ("", "trl") or "_" in name or "." in name
         is_set = any(without_indices(known) == homes[0] and known != path for known in set_paths)
         advice = f"It belongs under `{home}:`." if home else "It belongs at the top level."
-        return Verdict(f"{start} {advice}", is_plain and not is_set)
-    return Verdict(start + (did_you_mean(name, siblings) or did_you_mean(name, ours) or " See docs/config.md."), False)
+        return f"{start} {advice}", is_plain and not is_set
+    return start + (did_you_mean(name, siblings) or did_you_mean(name, FIELDS) or " See docs/config.md."), False
 
 
 def _is_misspelling(written: str, key: str) -> bool:
@@ -190,5 +172,8 @@ def _is_misspelling(written: str, key: str) -> bool:
     return (is_one_slip and len(key) > 3) or SequenceMatcher(None, written, key).ratio() >= NEARLY_EQUAL
 
 
-def _shared_start(one: str, other: str) -> int:
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+def _shared_start(first: str, second: str) -> int:
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))

@@ -117,4 +117,4 @@ def _differs_from_default(config: Config, key: str) -> bool:
     if section is None:
         return False
     value, default = getattr(section, name), type(section).model_fields[name].default
-    return bool(value != default and (value or default))  # 0 is as good as unset.
+    return bool(value != default and (value or default))  # A value of 0 counts as unset.

@@ -23,6 +23,16 @@ def without_indices(path: KeyPath) -> str:
     return ".".join(part for part in path if isinstance(part, str))
 
 
+def section_of(data: Any, path: KeyPath) -> dict[Any, Any]:
+    """The mapping that holds the key, or an empty one. The schema reports sections that are not mappings."""
+    for part in path[:-1]:
+        is_list_entry = isinstance(data, list) and isinstance(part, int)
+        if not is_list_entry and not (isinstance(data, dict) and part in data):
+            return {}
+        data = data[part]
+    return data if isinstance(data, dict) else {}
+
+
 @dataclass(frozen=True)
 class Origin:
     """None of this is a setting, so none of it counts when configs are compared."""
@@ -40,5 +50,6 @@ class Origin:
     def locate(self, message: str) -> str:
         """A message that starts with a key in backticks gets that key's place."""
         key = re.match(r"`([^`:]+)[`:]", message)
-        place = key and self.place_of(key_path(key[1]))
-        return f"{place}: {message}" if place else message
+        if key and (place := self.place_of(key_path(key[1]))):
+            return f"{place}: {message}"
+        return message

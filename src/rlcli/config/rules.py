@@ -41,13 +41,6 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "`chat_template` is `jinja`, so give the template in `chat_template_jinja`."
     if config.chat_template_jinja and config.chat_template not in (None, "jinja"):
         yield "`chat_template_jinja` and `chat_template` name different templates. Keep one."
-    yield from _broken_controls(config)
-    yield from unknown_template(config.chat_template)
-    yield from impossible_paths(config)
-
-
-def _broken_controls(config: Config) -> Iterator[str]:
-    trl = config.trl
     if config.objective.adaptive_kl and not trl.beta:
         yield "`objective.adaptive_kl` multiplies `trl.beta`, which is 0. Give that a starting value, such as 0.1."
     if config.rollout.async_steps and trl.vllm_enable_sleep_mode and trl.use_vllm is not False:
@@ -55,9 +48,11 @@ def _broken_controls(config: Config) -> Iterator[str]:
             "`trl.vllm_enable_sleep_mode` stops vLLM while the trainer works, but `rollout.async_steps` needs it then. "
             "Keep one."
         )
+    yield from unknown_template(config.chat_template)
+    yield from _impossible_paths(config)
 
 
-def impossible_paths(config: Config) -> Iterator[str]:
+def _impossible_paths(config: Config) -> Iterator[str]:
     for index, reward in enumerate(config.trl.reward_funcs):
         if not is_function_path(reward.path) and not is_model_path(reward.path, SearchPath(config.folders)):
             yield (

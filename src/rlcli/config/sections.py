@@ -178,7 +178,9 @@ class TrlConfig(Section):
     @field_validator("scale_rewards", mode="before")
     @classmethod
     def _boolean_scale(cls, value: Any) -> Any:
-        return ("group" if value else "none") if isinstance(value, bool) else value
+        if isinstance(value, bool):
+            return "group" if value else "none"
+        return value
 
     @field_validator("num_generations")
     @classmethod
@@ -220,7 +222,7 @@ class VllmConfig(Section):
     """Running servers to share the sampling between, each as `host:port`."""
     executable: Text | None = None
     """A `vllm` command from another environment."""
-    extra_args: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
+    extra_args: list[Label] = []
     """Further arguments for `vllm serve`, one word per entry."""
 
     @field_validator("extra_args")
@@ -324,7 +326,9 @@ class ObjectiveConfig(Section):
     @field_validator("adaptive_kl", mode="before")
     @classmethod
     def _switch(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
+        if isinstance(value, bool):
+            return {} if value else None
+        return value
 
 
 class SpecialTokens(Section):

@@ -1,6 +1,5 @@
 """Read YAML as people write it, remembering the line of every key."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # Counted with aliases expanded.
 
-_LINE_START = re.compile(r"^[ \xa0]*(-[ \xa0]+)?([a-z0-9_]+\xa0?:\xa0)?", re.MULTILINE)
+_LINE_START = re.compile(r"^\ufeff?[ \xa0]*(-[ \xa0]+)?([a-z0-9_]+\xa0?:\xa0)?", re.MULTILINE)
 
 KeyPath = tuple[str | int, ...]
 
@@ -70,19 +69,14 @@ def read_yaml(path: Path) -> Document:
         raise UserError(f"{path}: {error.strerror}. Give the path of a YAML config.") from None
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path}: a config may have at most {MAX_BYTES // 1024} KiB. Is this the right file?")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return parse_yaml(text, str(path))
+    return parse_yaml(raw, str(path))
 
 
-def parse_yaml(text: str, source: str) -> Document:
+def parse_yaml(text: str | bytes, source: str) -> Document:
     try:
+        loader = _Loader(text)  # PyYAML decodes UTF-8 and UTF-16 into `buffer`.
         # Text copied from a web page has no-break spaces where YAML needs plain ones: in indents and after keys.
-        loader = _Loader(_LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text))
+        loader.buffer = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), loader.buffer)
         root = loader.get_single_node()
         if root is None:
             return Document(None, {})
@@ -94,6 +88,9 @@ def parse_yaml(text: str, source: str) -> Document:
         place = f"{source}:{mark.line + 1}" if mark else source
         raise UserError(f"{place}: {error.problem}. {_advice(error)}".rstrip()) from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # Such as `!!int text`.
+        if isinstance(cause := error.__context__, UnicodeDecodeError):
+            line = cause.object.count(b"\n", 0, cause.start) + 1
+            raise UserError(f"{source}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
         raise UserError(f"{source}: not valid YAML: {error}") from None
 
 

@@ -35,7 +35,7 @@ RENAMED = {
     "trl.generation_kwargs.top_p": "trl.top_p",
 }
 
-# Each has a function of its own in translation.py or sharding.py.
+# Each has a function of its own in translation.py.
 CONVERTED = [
     *_keys("", "attn_implementation base_model_config cosine_min_lr_ratio deepspeed eval_strategy evaluation_strategy"),
     *_keys("", "fsdp load_in_4bit plugins use_ray"),

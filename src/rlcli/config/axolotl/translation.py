@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlcli.config.axolotl.tables import ADAMW_VARIANTS, KERNEL_PLUGINS, OFF_VALUES, REFUSED, RENAMED, WITHOUT_EFFECT
-from rlcli.config.origin import COMMAND_LINE, key_path
+from rlcli.config.origin import COMMAND_LINE, dotted, key_path, section_of
 from rlcli.config.yaml_file import MAX_BYTES, KeyPath
 
 
@@ -23,36 +23,26 @@ class Draft:
     problems: list[str] = field(default_factory=list)
 
     def get(self, key: str) -> Any:
-        holder, name = self._holder(key)
-        return holder.get(name)
+        path = key_path(key)
+        return section_of(self.data, path).get(path[-1])
 
     def take(self, key: str) -> Any:
-        holder, name = self._holder(key)
-        return holder.pop(name, None)
+        path = key_path(key)
+        return section_of(self.data, path).pop(path[-1], None)
 
     def offer(self, key: str, value: Any, source: str) -> None:
         """Set one of our keys from Axolotl's `source`, unless it is set already. A flag wins over the file."""
-        place = self.places.get(key_path(source))
-        is_stronger = place == COMMAND_LINE != self.places.get(key_path(key))
+        path, place = key_path(key), self.places.get(key_path(source))
+        is_stronger = place == COMMAND_LINE and self.places.get(path) != COMMAND_LINE
         if self.get(key) is not None and not is_stronger:
-            self.without_effect += [source] if self.get(key) != value else []
+            if self.get(key) != value:
+                self.without_effect.append(source)
             return
-        section = key.rpartition(".")[0]
-        if section and self.data.get(section) is None:
-            self.data[section] = {}
-        holder, name = self._holder(key)
-        holder[name] = value
+        if len(path) > 1 and self.data.get(path[0]) is None:
+            self.data[path[0]] = {}
+        section_of(self.data, path)[path[-1]] = value
         if place:  # So that a bad value is reported where it was written.
-            self.places[key_path(key)] = place
-
-    def _holder(self, key: str) -> tuple[dict[Any, Any], str | int]:
-        """The mapping that holds the key, or an empty one. The schema reports sections that are no mappings."""
-        *sections, name = key_path(key)
-        holder: Any = self.data
-        for part in sections:
-            is_entry = isinstance(holder, list) and isinstance(part, int)
-            holder = holder[part] if is_entry else holder.get(part) if isinstance(holder, dict) else None
-        return holder if isinstance(holder, dict) else {}, name
+            self.places[path] = place
 
 
 def translate(data: Mapping[Any, Any], places: Mapping[KeyPath, str], folders: list[Path]) -> Draft:
@@ -60,9 +50,9 @@ def translate(data: Mapping[Any, Any], places: Mapping[KeyPath, str], folders: l
     for theirs, ours in RENAMED.items():
         if (value := draft.take(theirs)) is not None:
             draft.offer(ours, value, theirs)
-    for convert in (convert_fsdp, convert_deepspeed, _model, _optimizer, _evaluation, _async_rollouts, _plugins, _ray):
+    for convert in (_fsdp, _deepspeed, _model, _optimizer, _evaluation, _async_rollouts, _plugins, _ray):
         convert(draft)
-    for key in (one for pattern in WITHOUT_EFFECT for one in _in_every_entry(pattern, draft)):
+    for key in _keys_without_effect(draft):
         if (value := draft.take(key)) is not None and "[" in key:
             draft.for_transforms[key_path(key)] = value
         elif value:
@@ -72,6 +62,10 @@ def translate(data: Mapping[Any, Any], places: Mapping[KeyPath, str], folders: l
         is_off = value is None or value == OFF_VALUES.get(key) or (not value and OFF_VALUES.get(key) is not True)
         if not is_off:
             draft.problems.append(f"`{key}` is not supported, and ignoring it would change the result. {advice}.")
+    if keys := ", ".join(map(dotted, draft.for_transforms)):
+        draft.notes.insert(0, f"No effect unless a transform reads it: {keys}.")
+    if keys := ", ".join(sorted(set(draft.without_effect))):
+        draft.notes.insert(0, f"No effect in rlcli: {keys}.")
     return draft
 
 
@@ -82,14 +76,15 @@ def _unshared(value: Any) -> Any:
     return [_unshared(item) for item in value] if isinstance(value, list) else value
 
 
-def _in_every_entry(key: str, draft: Draft) -> Iterator[str]:
-    section, _, name = key.partition(".")
-    if section != "datasets":
-        yield key
-        return
-    for data_key in ("datasets", "test_datasets"):
-        if isinstance(entries := draft.get(data_key), list):
-            yield from (f"{data_key}[{index}].{name}" for index in range(len(entries)))
+def _keys_without_effect(draft: Draft) -> Iterator[str]:
+    for key in WITHOUT_EFFECT:
+        section, _, name = key.partition(".")
+        if section != "datasets":
+            yield key
+            continue
+        for data_key in ("datasets", "test_datasets"):
+            if isinstance(entries := draft.get(data_key), list):
+                yield from (f"{data_key}[{index}].{name}" for index in range(len(entries)))
 
 
 def _model(draft: Draft) -> None:
@@ -154,7 +149,7 @@ def _ray(draft: Draft) -> None:
         draft.notes.append("`use_ray` runs as `launcher: ray`, where --num-processes gives the number of workers.")
 
 
-def convert_fsdp(draft: Draft) -> None:
+def _fsdp(draft: Draft) -> None:
     if isinstance(section := draft.get("fsdp_config"), dict):
         draft.data["fsdp_config"] = {str(key).removeprefix("fsdp_"): value for key, value in section.items()}
         for key in section:
@@ -167,7 +162,7 @@ def convert_fsdp(draft: Draft) -> None:
                 draft.offer("fsdp_config.offload_params", True, key)
 
 
-def convert_deepspeed(draft: Draft) -> None:
+def _deepspeed(draft: Draft) -> None:
     if not (given := draft.take("deepspeed")):
         return
     try:
@@ -186,11 +181,12 @@ def convert_deepspeed(draft: Draft) -> None:
             f"`deepspeed` sets its own `{overruled}`, which rlcli would ignore. Remove that block from it, and use "
             "`optimizer`, `learning_rate` and `lr_scheduler`."
         )
+    ours = "replicated weights"
     if stage:
         draft.offer("fsdp_config.reshard_after_forward", stage == 3, "deepspeed")
+        ours = "FSDP2 with CPU offload" if offloads else "FSDP2"
     if offloads:
         draft.offer("fsdp_config.offload_params", True, "deepspeed")
-    ours = f"FSDP2{' with CPU offload' if offloads else ''}" if stage else "replicated weights"
     draft.notes.append(f"`deepspeed`: ZeRO stage {stage} runs as {ours}.")
 
 
