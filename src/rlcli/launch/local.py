@@ -1,7 +1,6 @@
 """This machine's processes of a run, through torchrun. The launcher itself imports no torch."""
 
 import os
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -13,7 +12,7 @@ import psutil
 
 from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
-from rlcli.launch.mailbox import Mailbox, ended_without_a_word
+from rlcli.launch.mailbox import Mailbox, crash_error
 from rlcli.system import interrupts, network
 from rlcli.system.errors import RunError, UserError
 from rlcli.system.watchdog import WatchedProcess
@@ -60,23 +59,22 @@ def launch(config: Config, processes: int, nodes: Nodes) -> None:
     """Run this node's share of the processes until all have ended, and raise what the first one to fail raised."""
     make_layout(config, processes)
     nodes.check(processes)
-    ours = processes // nodes.count
+    local_processes = processes // nodes.count
     with interrupts.handling(), TemporaryDirectory(prefix="rlcli-") as folder:
         mailbox = Mailbox(Path(folder))
-        mailbox.put_config(config)
+        mailbox.put_job(config)
         command = [sys.executable, "-P", "-m", "rlcli.launch.agent", *nodes.torchrun_flags(processes)]
         command += [f"--log-dir={folder}/torchrun", "--no-python", *mailbox.worker_command]
-        torchrun = WatchedProcess(command, _environment(ours, nodes), output=None)
+        torchrun = WatchedProcess(command, _environment(local_processes, nodes), output=None)
         try:
-            _wait(torchrun, mailbox, ours)
+            _wait(torchrun, mailbox, local_processes)
         except interrupts.Interrupted as interrupt:
-            if (pids := mailbox.pids()).get(nodes.rank * ours) and not mailbox.endings():
-                for pid in pids.values():
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGTERM)
+            if nodes.rank * local_processes in mailbox.pids() and not mailbox.endings():
+                mailbox.terminate_workers()
                 # The leader saves a checkpoint. Other nodes learn that it is done by losing their connection.
-                with suppress(interrupts.Interrupted, *([RunError] if nodes.rank else [])):
-                    _wait(torchrun, mailbox, ours)
+                expected = [RunError] if nodes.rank else []
+                with suppress(interrupts.Interrupted, *expected):
+                    _wait(torchrun, mailbox, local_processes)
             raise interrupt from None
         finally:
             torchrun.stop()
@@ -96,12 +94,11 @@ def _wait(torchrun: WatchedProcess, mailbox: Mailbox, processes: int) -> None:
         status = torchrun.exit_code
         dead = {rank for rank, pid in mailbox.pids().items() if not _is_running(pid)}
         endings = mailbox.endings()
-        errors = [ending.error for ending in endings if ending.error]
-        vanished = sorted(dead - {ending.rank for ending in endings})
-        if vanished:  # Any error of the others is only the echo of this.
-            raise ended_without_a_word(vanished[0])
-        if errors:
-            raise errors[0]
+        if crashed := dead - {ending.rank for ending in endings}:  # This is the cause of any error of the others.
+            raise crash_error(min(crashed))
+        for ending in endings:
+            if ending.error:
+                raise ending.error
         if status is not None:
             if len(endings) < processes:
                 raise RunError(f"torchrun exited with status {status} before its processes had finished.")

@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import signal
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ class Ending:
     time: float
 
 
-def ended_without_a_word(rank: int) -> WorkerLost:
+def crash_error(rank: int) -> WorkerLost:
     return WorkerLost(f"Process {rank} was killed or crashed. If it was killed, memory may have run out.")
 
 
@@ -32,20 +34,13 @@ class Mailbox:
     def worker_command(self) -> list[str]:
         return [sys.executable, "-uP", "-m", "rlcli.launch.worker", str(self.folder)]
 
-    def put_config(self, config: Config) -> None:
-        self._put("config", config)
+    def put_job(self, config: Config, server: ServerRecord | None = None) -> None:
+        """With a `server`, the worker is that vLLM server and not a trainer."""
+        self._put("job", (config, server))
 
-    def config(self) -> Config:
-        [config] = self._get("config")
-        assert isinstance(config, Config)
-        return config
-
-    def put_server(self, record: ServerRecord) -> None:
-        """Makes the worker a vLLM server, not a trainer."""
-        self._put("server", record)
-
-    def server(self) -> ServerRecord | None:
-        return next(iter(self._get("server")), None)
+    def job(self) -> tuple[Config, ServerRecord | None]:
+        [(config, server)] = self._get("job")
+        return config, server
 
     def put_start(self, rank: int) -> None:
         self._put(f"start-{rank}", (rank, os.getpid()))
@@ -53,11 +48,20 @@ class Mailbox:
     def pids(self) -> dict[int, int]:
         return dict(self._get("start-*"))
 
+    def terminate_workers(self) -> bool:
+        """Send SIGTERM to the workers that have started, and say whether any was still there."""
+        was_sent = False
+        for pid in self.pids().values():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+                was_sent = True
+        return was_sent
+
     def put_ending(self, rank: int, error: BaseException | None) -> None:
         self._put(f"ending-{rank}", Ending(rank, error, time.time()))
 
     def endings(self) -> list[Ending]:
-        """Earliest first. When one process fails, the others' errors are only its echo."""
+        """Earliest first. When one process fails, the others' errors are only its consequences."""
         return sorted(self._get("ending-*"), key=lambda ending: ending.time)
 
     def _put(self, name: str, value: object) -> None:

@@ -22,7 +22,7 @@ def main(mailbox: Mailbox, rank: int) -> None:
     faulthandler.enable()
     with interrupts.handling():
         mailbox.put_start(rank)
-        error = _play_part(mailbox, rank)
+        error = _run_job(mailbox, rank)
         mailbox.put_ending(rank, error)
     if error:
         # If we left now, the others would fail on the broken connection and could be taken for the cause.
@@ -30,24 +30,25 @@ def main(mailbox: Mailbox, rank: int) -> None:
         os._exit(1)  # Without Python's clean-up, in which a broken process group hangs.
 
 
-def _play_part(mailbox: Mailbox, rank: int) -> BaseException | None:
+def _run_job(mailbox: Mailbox, rank: int) -> BaseException | None:
     try:
-        if record := mailbox.server():
+        config, server = mailbox.job()
+        if server:
             from rlcli.commands.serve import serve
 
-            with registry.registered(record):
-                serve(mailbox.config(), record, trainers=0, show=None)
+            with registry.registered(server):
+                serve(config, server, trainers=0, show=None)
         else:
             from rlcli.commands.train import run_process
 
-            run_process(mailbox.config())
+            run_process(config)
     except BaseException as error:
         return _for_the_launcher(error, rank)
     return None
 
 
 def _for_the_launcher(error: BaseException, rank: int) -> BaseException:
-    """Of a type that it can unpickle, and without this node's secrets, which it may not know."""
+    """The error as a type that the launcher can unpickle, and without this node's secrets, which it may not know."""
     if isinstance(error, KeyboardInterrupt):
         return error
     for kind in (UserError, ServerLost, RunError):

@@ -5,7 +5,6 @@ An actor runs its process as a child, so that the process has a main thread for 
 
 import logging
 import os
-import signal
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -39,10 +38,9 @@ from rlcli.workers.importing import SHIPPED_CODE_VARIABLE
 
 log = logging.getLogger(__name__)
 
-
 NOTE_AFTER_SECONDS = 5
 START_SECONDS, STOP_SECONDS = 300, 30
-# How Ray reports a worker or a node that is gone. A seat on a node that died just after placement never starts.
+# How Ray reports a worker or a node that is gone. An actor on a node that died just after placement never starts.
 LOSSES = (RayActorError, OutOfMemoryError, NodeDiedError, ActorUnschedulableError, GetTimeoutError)
 
 
@@ -80,9 +78,7 @@ class ProcessActor:
 
     def start(self, config: Config, variables: Mapping[str, str], server: ServerRecord | None = None) -> None:
         """`config.search_paths` must begin with the launcher's working directory."""
-        self._mailbox.put_config(config)
-        if server:
-            self._mailbox.put_server(server)
+        self._mailbox.put_job(config, server)
         defaults = {}
         if interface := network.interface_of(self._address):  # gloo would go by the host's name, often loopback.
             defaults["GLOO_SOCKET_IFNAME"] = interface
@@ -90,14 +86,13 @@ class ProcessActor:
             defaults[SHIPPED_CODE_VARIABLE] = str(Path(shipped.origin).parent)
         with suppress(OSError):
             os.chdir(config.search_paths[0])
+        environment = {**defaults, **os.environ, **variables}
         with self._console.open("ab") as output:
-            self._process = WatchedProcess(
-                self._mailbox.worker_command, {**defaults, **os.environ, **variables}, output
-            )
+            self._process = WatchedProcess(self._mailbox.worker_command, environment, output)
 
     def status(self) -> Status:
         assert self._process
-        has_exited = self._process.exit_code is not None  # Read first, or one that reports and exits seems to vanish.
+        has_exited = self._process.exit_code is not None  # Read first, or a clean exit could look like a crash.
         ending = next(iter(self._mailbox.endings()), None)
         with self._console.open("rb") as console:
             console.seek(self._bytes_told)
@@ -109,11 +104,7 @@ class ProcessActor:
 
     def interrupt(self) -> bool:
         """False if the process is not far enough to have anything to save."""
-        for pid in self._mailbox.pids().values():
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
-                return True
-        return False
+        return self._mailbox.terminate_workers()
 
     def stop(self) -> None:
         if self._process:
@@ -136,10 +127,6 @@ class Placement:
     def everyone(self) -> list[PlacedProcess]:
         return [*self.trainers, *self.servers]
 
-    def neighbours(self, worker: PlacedProcess) -> list[PlacedProcess]:
-        """The trainers on this worker's node."""
-        return [other for other in self.trainers if other.location.node == worker.location.node]
-
 
 @contextmanager
 def placed(config: Config, processes: int, servers: int) -> Iterator[Placement]:
@@ -153,13 +140,12 @@ def placed(config: Config, processes: int, servers: int) -> Iterator[Placement]:
                 num_cpus=1, num_gpus=bundle.get("GPU", 0), scheduling_strategy=strategy
             )
             actors.append(actor.remote())
-        workers = list(
-            map(PlacedProcess, actors, ray.get([actor.location.remote() for actor in actors], timeout=START_SECONDS))
-        )
-        trainers = workers[:processes]
-        on_node = Counter(worker.location.node for worker in trainers)
-        trainers.sort(
-            key=lambda worker: (-on_node[worker.location.node], worker.location.address, worker.location.node)
+        locations = ray.get([actor.location.remote() for actor in actors], timeout=START_SECONDS)
+        workers = list(map(PlacedProcess, actors, locations))
+        on_node = Counter(location.node for location in locations[:processes])
+        trainers = sorted(
+            workers[:processes],
+            key=lambda worker: (-on_node[worker.location.node], worker.location.address, worker.location.node),
         )
         yield Placement(trainers, workers[processes:])
     finally:

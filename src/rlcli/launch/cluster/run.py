@@ -79,20 +79,15 @@ def _fitted_to_cluster(config: Config, processes: int, gpus: float) -> Config:
     use_gpu = bool(gpus) if config.ray.use_gpu is None else config.ray.use_gpu
     use_vllm = config.trl.use_vllm
     if use_vllm is None:
-        is_at_hand = use_gpu and find_executable(server_spec(config, model_spec(config)))
-        use_vllm = bool(config.vllm.servers or config.ray.vllm_servers > 1 or is_at_hand)
-    if use_vllm and use_gpu and _has_only_trainers_gpus(config, processes, gpus):
+        can_start_vllm = use_gpu and find_executable(server_spec(config, model_spec(config)))
+        use_vllm = bool(config.vllm.servers or config.ray.vllm_servers > 1 or can_start_vllm)
+    # If the config asks for servers with GPUs of their own, more nodes may yet start for them.
+    asks_for_own_gpus = config.trl.vllm_mode == "server" or config.ray.vllm_servers > 1 or config.rollout.async_steps
+    fits_only_trainers = processes <= gpus < processes + config.vllm.gpu_count
+    if use_vllm and use_gpu and fits_only_trainers and not asks_for_own_gpus and not config.chooses_servers:
         # The first trainer plans the shared GPUs, as it does without Ray, and may find that vLLM does not fit.
         return with_settings(config, {"ray.use_gpu": use_gpu, "trl.vllm_mode": "colocate"})
     return with_settings(config, {"ray.use_gpu": use_gpu, "trl.use_vllm": use_vllm})
-
-
-def _has_only_trainers_gpus(config: Config, processes: int, gpus: float) -> bool:
-    """And the config does not ask for servers with GPUs of their own, for which more nodes may yet start."""
-    asks_for_own_gpus = config.trl.vllm_mode == "server" or config.ray.vllm_servers > 1 or config.rollout.async_steps
-    if asks_for_own_gpus or config.chooses_servers:
-        return False
-    return processes <= gpus < processes + config.vllm.gpu_count
 
 
 def _run(config: Config, processes: int, folder: Path) -> None:

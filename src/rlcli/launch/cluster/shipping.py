@@ -61,7 +61,7 @@ def _files(root: Path) -> Iterator[Path]:
         if Path(folder) != root and MARKS_OF_OTHER_FOLDERS & {*names, *inner}:
             inner.clear()
             continue
-        ancestors = {one.resolve() for one in (Path(folder), *Path(folder).parents)}  # A link may lead back to one.
+        ancestors = {path.resolve() for path in (Path(folder), *Path(folder).parents)}  # Links may form a cycle.
         wanted = (name for name in inner if not name.startswith((".", "__pycache__")))
         inner[:] = [name for name in wanted if Path(folder, name).resolve() not in ancestors]
         files = (Path(folder, name) for name in names if not name.startswith("."))
