@@ -18,6 +18,7 @@ from rlcli.system.errors import RunError, UserError
 ACCEPTS_CONFIG_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file.", show_default=False)]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def config_from(path: Path, context: typer.Context, options: Mapping[str, Any] | None = None) -> Config:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
+from rlcli.cli.arguments import ConfigPath, JsonFlag, clean_exit, config_from
 from rlcli.config.loading import load_config
 from rlcli.config.schema import Config
 from rlcli.reporting.terminal import say, show_table, showing_notes
@@ -26,7 +26,7 @@ def evaluate(
     temperature: Annotated[float | None, typer.Option(min=0, help="0 takes the likeliest token.")] = None,
     pass_score: Annotated[float, typer.Option(help="The score that passes, for pass@k.")] = 1.0,
     base: Annotated[bool, typer.Option(help="Compare with the base model.")] = True,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Score a model on the evaluation set. Any config key is also a flag: --trl.top-p 0.9."""
     sampling = {"trl.num_generations_eval": samples, "trl.temperature": temperature}
@@ -105,8 +105,10 @@ def _show(console: Console, results: dict[str, Any]) -> None:
     rows = []
     for name, reward in first["rewards"].items():
         rows.append([name, *(_with_interval(column[name], role == "difference") for role, column in columns.items())])
-        passes = {k: [result["rewards"][name]["pass_at"][k] for result in scored.values()] for k in reward["pass_at"]}
-        rows += [[f"  pass@{k}", *map(_number, chances)] for k, chances in passes.items() if any(chances)]
+        for k in reward["pass_at"]:
+            chances = [result["rewards"][name]["pass_at"][k] for result in scored.values()]
+            if any(chances):
+                rows.append([f"  pass@{k}", *map(_number, chances)])
     rows.append(["tokens", *(f"{result['mean_length']:.1f}" for result in scored.values())])
     rows.append(["cut off", *(f"{result['clipped_ratio']:.0%}" for result in scored.values())])
     show_table(console, ["", *columns], rows)

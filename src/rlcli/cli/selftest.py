@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import clean_exit
+from rlcli.cli.arguments import JsonFlag, clean_exit
 from rlcli.reporting.terminal import say
 from rlcli.system.errors import UserError, did_you_mean
 
@@ -17,7 +17,7 @@ STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 def selftest(
     only: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run this check alone. Repeatable.")] = None,
     vllm: Annotated[str | None, typer.Option(metavar="PATH", help="A `vllm` command in another environment.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check rlcli on this machine's GPUs. Takes a few minutes, and needs no network."""
     from rlcli.commands.selftest.checks import CHECKS, Machine, run_check

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, clean_exit, overrides_from
+from rlcli.cli.arguments import ConfigPath, JsonFlag, clean_exit, overrides_from
 from rlcli.config.loading import read_config
 from rlcli.config.notes import log_notes
 from rlcli.config.schedule import fewest_processes, make_layout
@@ -19,7 +19,7 @@ from rlcli.reporting.terminal import receiving_notes, say, showing_notes
 from rlcli.system.errors import Problems, UserError
 from rlcli.system.secrets import hide_in_data
 
-Findings = tuple[list[str], dict[str, Any]]  # The problems, and what else was found out.
+Findings = tuple[list[str], dict[str, Any]]  # The problems, and the facts for the preview.
 
 
 def validate(
@@ -31,7 +31,7 @@ def validate(
     ] = None,
     schema_only: Annotated[bool, typer.Option("--schema-only", help="Touch no user code, data or network.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Make unknown keys errors.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check a config, its data and its rewards, and print the plan. Loads no weights."""
     check = partial(_check, config, context, num_processes, gpus, schema_only, strict)
@@ -89,4 +89,6 @@ def _print_json(check: Callable[[], Findings]) -> None:
 
 def _with_place(message: str) -> dict[str, Any]:
     place = re.match(r"([^`\n]+?):(\d+)[: ]", message)
-    return {"file": place and place[1], "line": place and int(place[2]), "message": message}
+    if place is None:
+        return {"file": None, "line": None, "message": message}
+    return {"file": place[1], "line": int(place[2]), "message": message}

@@ -22,14 +22,13 @@ def vllm_serve(
     """Run the vLLM server for a config in the foreground. `rlcli train` finds and uses it."""
     from rlcli.sampling.vllm import registry
     from rlcli.sampling.vllm.command import require_executable
-    from rlcli.sampling.vllm.registry import new_server
 
     console = Console()
     with clean_exit(), showing_notes(console):
         settings = config_from(config, context, {"vllm.host": host, "vllm.port": port})
         spec = server_spec(settings, model_spec(settings))
         require_executable(spec)
-        record = new_server(spec, is_shared=True)
+        record = registry.new_server(spec, is_shared=True)
         record = replace(record, log=str(registry.log_path(record.port)))
         with registry.registered(record):  # Before the slow imports, so that a run started just after us waits for us.
             from rlcli.commands.serve import serve

@@ -35,7 +35,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         _state.first_arrival, _state.pending = time.monotonic(), number
         _raise_pending()
     elif number == signal.SIGINT and time.monotonic() > _state.first_arrival + DOUBLE_DELIVERY_SECONDS:
-        raise KeyboardInterrupt  # The user insists. A repeated SIGTERM is only a scheduler being thorough.
+        raise KeyboardInterrupt  # A second Ctrl-C stops at once. Schedulers repeat SIGTERM, so that does not.
 
 
 def _raise_pending() -> None:

@@ -49,4 +49,7 @@ def address_seen_by(host: str, port: int) -> str:
 def interface_of(address: str) -> str | None:
     """The network interface of one of this machine's addresses."""
     wanted = LOOPBACK if is_loopback(address) else address
-    return next((name for name, own in psutil.net_if_addrs().items() if wanted in [one.address for one in own]), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == wanted for entry in entries):
+            return name
+    return None

@@ -87,7 +87,9 @@ def _watch(parent: int, command: Sequence[str]) -> int:
         time.sleep(0.1)
     code = child.poll()
     _end_descendants()
-    return 0 if code is None else code if code >= 0 else 128 - code
+    if code is not None and code < 0:  # A signal ended it, which shells report as 128 plus its number.
+        return 128 - code
+    return code or 0
 
 
 def _set_process_option(option: int, value: int) -> None:
