@@ -48,12 +48,6 @@ class Nodes:
     def address(self) -> str:
         return self.main_address or network.LOOPBACK
 
-    def torchrun_flags(self, processes: int) -> list[str]:
-        return [
-            *(f"--nnodes={self.count}", f"--node-rank={self.rank}", f"--nproc-per-node={processes // self.count}"),
-            *(f"--master-addr={self.address}", f"--master-port={self.main_port or network.free_port()}"),
-        ]
-
 
 def launch(config: Config, processes: int, nodes: Nodes) -> None:
     """Run this node's share of the processes until all have ended, and raise what the first one to fail raised."""
@@ -63,8 +57,15 @@ def launch(config: Config, processes: int, nodes: Nodes) -> None:
     with interrupts.handling(), TemporaryDirectory(prefix="rlcli-") as folder:
         mailbox = Mailbox(Path(folder))
         mailbox.put_job(config)
-        command = [sys.executable, "-P", "-m", "rlcli.launch.agent", *nodes.torchrun_flags(processes)]
-        command += [f"--log-dir={folder}/torchrun", "--no-python", *mailbox.worker_command]
+        flags = [
+            f"--nnodes={nodes.count}",
+            f"--node-rank={nodes.rank}",
+            f"--nproc-per-node={local_processes}",
+            f"--master-addr={nodes.address}",
+            f"--master-port={nodes.main_port or network.free_port()}",
+            f"--log-dir={folder}/torchrun",
+        ]
+        command = [sys.executable, "-P", "-m", "rlcli.launch.agent", *flags, "--no-python", *mailbox.worker_command]
         torchrun = WatchedProcess(command, _environment(local_processes, nodes), output=None)
         try:
             _wait(torchrun, mailbox, local_processes)
