@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib.util import find_spec
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,17 +35,12 @@ class LayerOptions:
     softcap: float | None = None
 
 
-class Attend(Protocol):
-    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        """All tensors are (tokens, heads, head size). Keys and values may have fewer heads."""
-
-
-def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
-    return cap * torch.tanh(scores / cap) if cap else scores
+# Queries, keys and values are (tokens, heads, head size). Keys and values may have fewer heads.
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, LayerOptions], Tensor]
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -58,22 +53,19 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or any(kwargs.get(name) is not None for name in ("s_aux", "position_bias")):
         raise ValueError("its attention has sinks, biases or a mask of its own")
-    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _window_in_config(module)
+    window = kwargs.get("sliding_window")
+    if "sliding_window" not in kwargs:
+        # Some models put their window only into the mask, which transformers does not build for us.
+        config = getattr(module, "config", None)
+        layer_types = getattr(config, "layer_types", None)
+        if not layer_types or layer_types[module.layer_idx] == "sliding_attention":
+            window = getattr(config, "sliding_window", None) or None
     options = LayerOptions(scaling or query.shape[-1] ** -0.5, window, softcap)
     # Under autocast, norms and rotary embeddings leave queries and keys in float32.
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     return attend(module, query, key, value, options).unsqueeze(0).contiguous(), None
-
-
-def _window_in_config(module: Any) -> int | None:
-    """Some models put their window only into the mask, which transformers does not build for us."""
-    config = getattr(module, "config", None)
-    layer_types = getattr(config, "layer_types", None)
-    if layer_types and layer_types[module.layer_idx] != "sliding_attention":
-        return None
-    return getattr(config, "sliding_window", None) or None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -118,7 +110,9 @@ def available_kernels(hardware: Hardware, allow_flash: bool) -> list[Kernel]:
     """The kernels that may run here, fastest first."""
     if not allow_flash or hardware.device.type != "cuda" or hardware.dtype != torch.bfloat16:
         return [sdpa_kernel]
-    return [*([flash_attn_kernel] if find_spec("flash_attn") else []), torch_varlen_kernel, sdpa_kernel]
+    if find_spec("flash_attn"):
+        return [flash_attn_kernel, torch_varlen_kernel, sdpa_kernel]
+    return [torch_varlen_kernel, sdpa_kernel]
 
 
 def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
@@ -164,31 +158,23 @@ def _suits_flash(query: Tensor, value: Tensor) -> bool:
     return query.shape[-1] == value.shape[-1] <= WIDEST_FLASH_HEAD
 
 
-def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys and values with as many heads as the queries. Heads are the second axis."""
-    repeats = query.shape[1] // key.shape[1]
-    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-
-
 def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
     """Runs on any device, one sequence at a time."""
     queries = query.split(sequences.query_lengths)
     keys, values = key.split(sequences.key_lengths), value.split(sequences.key_lengths)
     outputs = []
-    for one_sequence in zip(queries, keys, values, strict=True):
-        q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in one_sequence)
-        outputs.append(_attend_to_one(q, k, v, sequences, options).squeeze(0).transpose(0, 1))
+    for sequence in zip(queries, keys, values, strict=True):
+        q, k, v = (states.transpose(0, 1).unsqueeze(0) for states in sequence)
+        query_length, key_length = q.shape[2], k.shape[2]
+        is_plain = key_length <= (options.window or key_length) and not options.softcap
+        if is_plain and query_length == key_length:
+            output = _sdpa(q, k, v, None, options.scale)
+        elif is_plain and q.is_cuda:  # There the kernels line queries up with the last keys themselves.
+            output = _sdpa(q, k, v, causal_lower_right(query_length, key_length), options.scale)
+        else:
+            output = _masked(q, k, v, sequences.mask(query_length, key_length, options.window, q.dtype), options)
+        outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
-
-
-def _attend_to_one(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
-    queries, keys = query.shape[2], key.shape[2]
-    is_plain = keys <= (options.window or keys) and not options.softcap
-    if is_plain and queries == keys:
-        return _sdpa(query, key, value, None, options.scale)
-    if is_plain and query.is_cuda:  # There the kernels line queries up with the last keys themselves.
-        return _sdpa(query, key, value, causal_lower_right(queries, keys), options.scale)
-    return _masked(query, key, value, sequences.mask(queries, keys, options.window, query.dtype), options)
 
 
 def dense_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
@@ -213,3 +199,13 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
     )
+
+
+def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values with as many heads as the queries. Heads are the second axis."""
+    repeats = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+
+
+def soft_cap(scores: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(scores / cap) if cap else scores

@@ -1,4 +1,4 @@
-"""The policy's linear layers as they are best for sampling: the adapter merged in, and no gradient to provide for."""
+"""Copies of the policy's linear layers that sample faster: the adapter is merged in, and they need no gradient."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,8 +21,8 @@ COPY_SHARE_OF_MEMORY = 0.15
 class _Frozen(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
-        merged = self.weight  # A few models read `weight` for its type.
+        self.weight = merged = layer.weight.detach()  # A few models read `weight` for its type.
+        self.bias = None if layer.bias is None else layer.bias.detach()
         if hasattr(layer, "lora_A"):
             down, up = (matrices[ADAPTER].weight for matrices in (layer.lora_A, layer.lora_B))
             merged = torch.addmm(merged, up, down, alpha=layer.scaling[ADAPTER])
@@ -34,7 +34,7 @@ class _Frozen(nn.Module):
 
 @contextmanager
 def frozen_for_sampling(policy: Policy) -> Iterator[Head]:
-    """Stand copies in for the layers, whose own weights never change. Yields the head to use meanwhile.
+    """Swap the layers for copies, leaving their own weights unchanged. Yields the head to use meanwhile.
 
     Only in float32: merged in bfloat16, a small update would be rounded away. Not on a GPU, whose plan has no room.
     """

@@ -15,7 +15,7 @@ from rlcli.system.errors import RunError
 
 log = logging.getLogger(__name__)
 
-# Of control groups in version 2, and in version 1.
+# Where cgroups v2 and v1 keep a group's memory limit.
 MEMORY_LIMIT_FILES = ("sys/fs/cgroup/{}/memory.max", "sys/fs/cgroup/memory/{}/memory.limit_in_bytes")
 
 
@@ -59,7 +59,7 @@ def select_hardware(spec: ModelSpec) -> Hardware:
     is_ampere_or_later = device.type == "cuda" and torch.cuda.get_device_capability()[0] >= 8
     has_bf16 = is_ampere_or_later or device.type != "cuda"
     # Few CPUs are faster in bfloat16, so there it takes an explicit `true`.
-    wants_bf16 = spec.bf16 is True if device.type == "cpu" else bool(spec.bf16)
+    wants_bf16 = spec.bf16 is True or (spec.bf16 and device.type != "cpu")
     dtype = torch.bfloat16 if wants_bf16 and has_bf16 else torch.float32
     if device.type == "cuda":
         # cuDNN builds a plan for every new shape, which takes longer than the attention. Rollouts rarely share one.

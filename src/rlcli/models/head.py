@@ -52,39 +52,36 @@ class Head:
         self, hidden: Tensor, targets: Tensor, temperature: float, candidates: Tensor | None = None
     ) -> TokenScores:
         """Log-probs of the targets, without ever holding the logits of the whole vocabulary."""
+        layer, weight = self.layer, self.layer.weight
+        if isinstance(layer, LoraLayer) and not layer.disable_adapters:
+            for adapter in layer.active_adapters:
+                weight = weight + self.layer.get_delta_weight(adapter)
         chunk = CPU_VOCABULARY_CHUNK if hidden.is_cpu else GPU_VOCABULARY_CHUNK
-        arguments = hidden, self._weight(), self.layer.bias, targets, temperature, chunk, self.softcap, self.scale
+        arguments = hidden, weight, self.layer.bias, targets, temperature, chunk, self.softcap, self.scale
         logprobs, entropy, *_ = ChunkedLogProbFunction.apply(*arguments, ("entropy",))
         if candidates is None:
             return TokenScores(logprobs, entropy, logprobs.detach())
         with torch.no_grad():
             return TokenScores(logprobs, entropy, ChunkedLogProbFunction.apply(*arguments, (), candidates)[0])
 
-    def _weight(self) -> Tensor:
-        layer = self.layer
-        weight: Tensor = layer.weight
-        if isinstance(layer, LoraLayer) and not layer.disable_adapters:
-            for adapter in layer.active_adapters:
-                weight = weight + self.layer.get_delta_weight(adapter)
-        return weight
-
 
 def router_coefficient(model: Any, asked: float | None) -> float:
     config = model.config.get_text_config()
-    has_loss = hasattr(config, "output_router_logits") and _formula(model) is not None
-    if asked and not has_loss:
+    if hasattr(config, "output_router_logits") and _balancing_loss_function(model):
+        default = getattr(config, "router_aux_loss_coef", None) or 0.0
+        return default if asked is None else asked
+    if asked:
         raise UserError(f"`trl.router_aux_loss_coef`: {type(model).__name__} has no load-balancing loss. Remove it.")
-    own = getattr(config, "router_aux_loss_coef", None) or 0.0
-    return (own if asked is None else asked) if has_loss else 0.0
+    return 0.0
 
 
 def router_loss(model: Any, logits_by_layer: Sequence[Tensor], tokens: int) -> Tensor:
     """Over the row's first `tokens`, which leaves out any padding."""
     config: PreTrainedConfig = model.config.get_text_config()
     logits = tuple(layer.flatten(0, -2)[: max(tokens, 1)] for layer in logits_by_layer)
-    loss: Tensor = _formula(model)(logits, logits[0].shape[-1], config.num_experts_per_tok)
+    loss: Tensor = _balancing_loss_function(model)(logits, logits[0].shape[-1], config.num_experts_per_tok)
     return loss
 
 
-def _formula(model: nn.Module) -> Any:
+def _balancing_loss_function(model: nn.Module) -> Any:
     return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)

@@ -60,59 +60,12 @@ def load_base_model(spec: ModelSpec, vocabulary_size: int, **options: Any) -> An
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # Older transformers choose SDPA, which ignores the cap.
     torch.manual_seed(spec.seed)
-    _grow_embeddings(model, vocabulary_size)
+    if (added := vocabulary_size - model.get_input_embeddings().num_embeddings) > 0:
+        log.info(
+            f"The embeddings grow by {added} to fit the tokenizer. LoRA leaves them untrained unless told otherwise."
+        )
+        model.resize_token_embeddings(vocabulary_size)
     return model
-
-
-def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world: World) -> Policy:
-    model = load_base_model(spec, vocabulary_size, **_quantisation(spec, hardware))
-    _keep_four_bit_layers_differentiable(model)
-    stored_dtype = model.dtype
-    if stored_dtype != hardware.dtype:
-        _recompute_constants(model, hardware)
-    kernels = available_kernels(hardware, spec.flash_attention is not False)
-    kernel = choose_kernel(shallow_copy(model, hardware), hardware, kernels)
-    if kernel:
-        model.set_attn_implementation(IMPLEMENTATION)
-    elif world.layout.context > 1:
-        raise UserError(f"`context_parallel_size`: {type(model).__name__} cannot split a row. Set it to 1.")
-    _silence_layer_dropout(model)
-    if spec.gradient_checkpointing:
-        _enable_checkpointing(model)
-    policy = Policy(add_adapter(model, spec) if spec.lora else model, hardware, kernel, world)
-    if spec.is_frozen and not spec.lora:  # So that it is held in the compute type.
-        policy.requires_grad_(False)
-    place(policy, stored_dtype, spec.sharding)
-    return policy
-
-
-def _quantisation(spec: ModelSpec, hardware: Hardware) -> dict[str, Any]:
-    if not spec.is_quantised:
-        return {}
-    four_bit = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=hardware.dtype,
-    )
-    return {"quantization_config": four_bit, "device_map": {"": hardware.device}}
-
-
-def _keep_four_bit_layers_differentiable(model: PreTrainedModel) -> None:
-    """On some CPUs, bitsandbytes repacks a layer in eval mode for a kernel that passes no gradient back."""
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            vars(layer)["support_avx512bf16_for_cpu"] = False
-
-
-def _recompute_constants(model: Any, hardware: Hardware) -> None:
-    """Buffers such as Gemma's embedding scale were rounded to the checkpoint's type when the model was built."""
-    with init_empty_weights(include_buffers=False):
-        skeleton = type(model)._from_config(copy.deepcopy(model.config), dtype=hardware.dtype)
-    stored = model.state_dict().keys()
-    for name, buffer in skeleton.named_buffers():
-        if name not in stored:
-            model.get_buffer(name).data = buffer.to(model.device)
 
 
 def _from_pretrained(auto_class: Any, spec: ModelSpec, **options: Any) -> Any:
@@ -130,21 +83,57 @@ def _from_pretrained(auto_class: Any, spec: ModelSpec, **options: Any) -> Any:
         ) from None
 
 
-def _grow_embeddings(model: Any, vocabulary_size: int) -> None:
-    if (added := vocabulary_size - model.get_input_embeddings().num_embeddings) > 0:
-        log.info(
-            f"The embeddings grow by {added} to fit the tokenizer. LoRA leaves them untrained unless told otherwise."
-        )
-        model.resize_token_embeddings(vocabulary_size)
-
-
-def _silence_layer_dropout(model: PreTrainedModel) -> None:
-    """Layers must be in training mode to be checkpointed, and a few apply dropout themselves in that mode."""
+def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world: World) -> Policy:
+    if spec.is_quantised:
+        model = _load_quantised(spec, vocabulary_size, hardware)
+    else:
+        model = load_base_model(spec, vocabulary_size)
     for layer in model.modules():
+        # On some CPUs, bitsandbytes repacks a layer in eval mode for a kernel that passes no gradient back.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    stored_dtype = model.dtype
+    if stored_dtype != hardware.dtype:
+        _recompute_constants(model, hardware)
+    kernels = available_kernels(hardware, spec.flash_attention is not False)
+    kernel = choose_kernel(shallow_copy(model, hardware), hardware, kernels)
+    if kernel:
+        model.set_attn_implementation(IMPLEMENTATION)
+    elif world.layout.context > 1:
+        raise UserError(f"`context_parallel_size`: {type(model).__name__} cannot split a row. Set it to 1.")
+    for layer in model.modules():
+        # Layers must be in training mode to be checkpointed, and a few apply dropout themselves in that mode.
         if isinstance(layer, GradientCheckpointingLayer):
             for name, value in vars(layer).items():
                 if "dropout" in name and isinstance(value, float):
                     setattr(layer, name, 0.0)
+    if spec.gradient_checkpointing:
+        _enable_checkpointing(model)
+    policy = Policy(add_adapter(model, spec) if spec.lora else model, hardware, kernel, world)
+    if spec.is_frozen and not spec.lora:  # So that it is held in the compute type.
+        policy.requires_grad_(False)
+    place(policy, stored_dtype, spec.sharding)
+    return policy
+
+
+def _load_quantised(spec: ModelSpec, vocabulary_size: int, hardware: Hardware) -> Any:
+    four_bit = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=hardware.dtype,
+    )
+    return load_base_model(spec, vocabulary_size, quantization_config=four_bit, device_map={"": hardware.device})
+
+
+def _recompute_constants(model: Any, hardware: Hardware) -> None:
+    """Buffers such as Gemma's embedding scale were rounded to the checkpoint's type when the model was built."""
+    with init_empty_weights(include_buffers=False):
+        skeleton = type(model)._from_config(copy.deepcopy(model.config), dtype=hardware.dtype)
+    stored = model.state_dict().keys()
+    for name, buffer in skeleton.named_buffers():
+        if name not in stored:
+            model.get_buffer(name).data = buffer.to(model.device)
 
 
 def _enable_checkpointing(model: PreTrainedModel) -> None:

@@ -22,12 +22,13 @@ logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 class _FusedLoraLinear(LoraLinear):
-    """peft's layer, less its two passes over the output to scale the adapter's part and to add it."""
+    """Scales and adds the adapter's part in one matrix product, where peft makes two passes over the output."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.disable_adapters or self.merged:
             return super().forward(x, *args, **kwargs)
-        [name], inputs = self.active_adapters, x.flatten(0, -2)
+        [name] = self.active_adapters
+        inputs = x.flatten(0, -2)
         output: Tensor = self.base_layer(inputs)
         up = cast(Tensor, self.lora_B[name].weight)
         narrow = self.lora_A[name](self.lora_dropout[name](inputs)).to(output.dtype) * self.scaling[name]
@@ -81,7 +82,12 @@ def _continue_adapter(model: PreTrainedModel, base_name: str, source: str, with_
     try:
         adapted = get_peft_model(model, lora)
         if with_weights:
-            _load_adapter_weights(adapted, source)
+            for parameter in adapted.parameters():
+                if parameter.requires_grad:  # Before loading, or the checkpoint's type would round the adapter.
+                    parameter.data = parameter.data.float()
+            report: Any = set_peft_model_state_dict(adapted, load_peft_weights(source, "cpu"))
+            if unfit := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
+                raise ValueError(f"only one of them has `{unfit[0]}`")
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(
             f"`lora_model_dir`: `{source}` does not fit `{base_name}`: {first_line(error)}. "
@@ -89,15 +95,6 @@ def _continue_adapter(model: PreTrainedModel, base_name: str, source: str, with_
         ) from None
     assert isinstance(adapted, PeftModel)
     return adapted
-
-
-def _load_adapter_weights(adapted: nn.Module, source: str) -> None:
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:  # Before loading, or the checkpoint's type would round the adapter.
-            parameter.data = parameter.data.float()
-    report: Any = set_peft_model_state_dict(adapted, load_peft_weights(source, "cpu"))
-    if unfit := [*report.unexpected_keys, *(key for key in report.missing_keys if ".lora_" in key)]:
-        raise ValueError(f"only one of them has `{unfit[0]}`")
 
 
 def _new_adapter(model: PreTrainedModel, spec: LoraSpec, revision: str | None) -> PeftModel:
@@ -117,7 +114,7 @@ def _new_adapter(model: PreTrainedModel, spec: LoraSpec, revision: str | None) -
     except ValueError as error:
         raise UserError(
             f"`lora_target_modules`: {first_line(error)}. Set `lora_target_linear: true`, "
-            f"or choose among {sorted({name.rpartition('.')[2] for name in _linear_layers(model)})}."
+            f"or choose among {sorted({name.rpartition('.')[2] for name in linear_layers(model)})}."
         ) from None
     assert isinstance(adapted, PeftModel)
     return adapted
@@ -129,9 +126,10 @@ def _adapter_targets(model: PreTrainedModel, spec: LoraSpec) -> list[str] | str 
         targets = [targets]
     names = [name for name, _ in model.named_modules()]
     # peft accepts a misspelt name in silence as long as another one matches.
-    listed = {"lora_target_modules": targets, "lora_modules_to_save": spec.modules_to_save}
-    for key, wanted in listed.items():
-        for target in wanted if isinstance(wanted, list) else []:
+    for key, wanted in (("lora_target_modules", targets), ("lora_modules_to_save", spec.modules_to_save)):
+        if not isinstance(wanted, list):
+            continue
+        for target in wanted:
             if not any(f".{name}".endswith(f".{target}") for name in names):
                 advice = did_you_mean(target, {name.rpartition(".")[2] for name in names}) or " Remove it."
                 raise UserError(f"`{key}`: the model has no layer `{target}`.{advice}")
@@ -141,9 +139,10 @@ def _adapter_targets(model: PreTrainedModel, spec: LoraSpec) -> list[str] | str 
         return "all-linear"
     if isinstance(targets, str):
         targets = [name for name in names if re.fullmatch(targets, name)]
-    return sorted({*targets, *(name.rpartition(".")[2] for name in _linear_layers(model))})
+    return sorted({*targets, *(name.rpartition(".")[2] for name in linear_layers(model))})
 
 
-def _linear_layers(model: PreTrainedModel) -> list[str]:
+def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
+    """All but the head, by name."""
     head = model.get_output_embeddings()
-    return [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}

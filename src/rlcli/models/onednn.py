@@ -54,7 +54,8 @@ class _Widening(TorchDispatchMode):
 class _Rerouting(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        if operation not in _PRODUCTS or types or options.keys() - {"out"} or not all(map(_suits, arguments[-2:])):
+        is_product = operation in (aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default)
+        if not is_product or types or options.keys() - {"out"} or not all(map(_suits, arguments[-2:])):
             return operation(*arguments, **options)
         product = _linear(arguments[-2], arguments[-1].T, None)
         if operation is aten.mm.default:
@@ -62,9 +63,6 @@ class _Rerouting(TorchDispatchMode):
         if operation is aten.mm.out:
             return options["out"].copy_(product)
         return arguments[0].add_(product) if operation is aten.addmm_.default else product.add_(arguments[0])
-
-
-_PRODUCTS = {aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default}
 
 
 def _suits(matrix: Tensor) -> bool:

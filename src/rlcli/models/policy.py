@@ -56,7 +56,7 @@ class Policy(nn.Module):
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def forward(self, row: Row, temperature: float, with_router_loss: bool = False) -> TokenScores:
-        attend = self.kernel and partial(row.for_one_pass().attend, self.kernel)
+        attend = partial(row.for_one_pass().attend, self.kernel) if self.kernel else None
         if self.world.context_group is not None and attend:
             part = RowSlice(self.world.context_group, len(row.ids))
             return self._forward_slice(row, part, attend, temperature, with_router_loss)
@@ -99,7 +99,8 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The last hidden states, and if asked for, the router's loss over the first so many tokens."""
         options: dict[str, Any] = {"position_ids": positions[None], "attend": attend} if attend else {}
-        options |= {} if routed_tokens is None else {"output_router_logits": True}
+        if routed_tokens is not None:
+            options["output_router_logits"] = True
         with self.hardware.autocast():
             output = self.causal_lm.base_model(input_ids=ids[None], use_cache=False, **options)
         balance = None if routed_tokens is None else router_loss(self.causal_lm, output.router_logits, routed_tokens)

@@ -18,14 +18,17 @@ log = logging.getLogger(__name__)
 
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.15}  # Relative. Leaves room for TF32.
-FIRST, SECOND = [41, 7, 19, 29], [13, 31, 43, 17]
+FIRST, SECOND = [41, 7, 19, 29], [13, 31, 43, 17]  # Two completions of one prompt.
 # torch chooses among its CUDA kernels by length, with a step at 128, and the probe must meet the one that trains.
 GPU_PROMPT_LENGTH, CPU_PROMPT_LENGTH = 200, 4
 
 
 def choose_kernel(model: PreTrainedModel, hardware: Hardware, kernels: Sequence[Kernel]) -> Kernel | None:
     """The first kernel that reproduces the stock forward pass, if any. `model` is a copy to experiment on."""
-    prompt = _prompt(model.config, hardware)
+    length = CPU_PROMPT_LENGTH if hardware.device.type == "cpu" else GPU_PROMPT_LENGTH
+    if positions := getattr(model.config.get_text_config(), "max_position_embeddings", None):
+        length = min(length, positions - len(SECOND))
+    prompt = [5 + (6 + 12 * place) % 43 for place in range(length)]
     expected = _stock_hidden_states(Policy(model, hardware, kernel=None), prompt + SECOND[:-1])[-len(SECOND) :]
     if is_hybrid(model.config):
         obstacle = "not all of its layers are plain attention"
@@ -42,13 +45,6 @@ def choose_kernel(model: PreTrainedModel, hardware: Hardware, kernels: Sequence[
 
 def is_hybrid(config: PreTrainedConfig) -> bool:
     return bool(set(getattr(config.get_text_config(), "layer_types", None) or []) - PACKABLE_LAYERS)
-
-
-def _prompt(config: PreTrainedConfig, hardware: Hardware) -> list[int]:
-    length = CPU_PROMPT_LENGTH if hardware.device.type == "cpu" else GPU_PROMPT_LENGTH
-    if positions := getattr(config.get_text_config(), "max_position_embeddings", None):
-        length = min(length, positions - len(SECOND))
-    return [5 + (6 + 12 * place) % 43 for place in range(length)]
 
 
 @torch.no_grad()
@@ -70,7 +66,7 @@ def _stock_hidden_states(policy: Policy, tokens: list[int]) -> Tensor:
 
 @torch.enable_grad()
 def _try_packed(policy: Policy, kernel: Kernel, prompt: list[int], expected: Tensor) -> str:
-    """What keeps the kernel from serving this model, or nothing."""
+    """Why the kernel cannot run this model. The text is empty if it can."""
     row = build_row([Segment(prompt, [FIRST, SECOND])], policy.hardware.device)
     embedded: list[Tensor] = []
 

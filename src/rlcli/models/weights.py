@@ -27,6 +27,20 @@ ADAPTER = "default"
 SHARD_BYTES = 2**31
 
 
+def has_plain_adapter(model: Any, max_rank: int) -> bool:
+    """Whether all that is trained is LoRA on inner linear layers, which vLLM can load as an adapter."""
+    head = model.get_output_embeddings()
+    if not isinstance(model, PeftModel) or isinstance(head, LoraLayer):
+        return False
+    return all(
+        isinstance(module, LoraLayer)
+        and isinstance(module.base_layer, nn.Linear | Conv1D)
+        and module.r[ADAPTER] <= max_rank
+        for module in model.modules()
+        if isinstance(module, LoraLayer | ModulesToSaveWrapper)
+    )
+
+
 class GatheredPolicy:
     """The policy seen as one model, however it is sharded. Every process must take part in each method."""
 
@@ -46,8 +60,16 @@ class GatheredPolicy:
     ) -> Generator[tuple[str, Tensor], None, None]:
         yield from checkpoint_weights(self.policy, dtype, merged, without)
 
+    @torch.no_grad()
     def adapter_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        return dict(adapter_weights(self.policy, dtype))
+        """The matrices of a plain adapter. Its scale is multiplied into B, so that they are rounded only once."""
+        matrices = {}
+        for name, layer in self.policy.causal_lm.named_modules():
+            if hasattr(layer, "lora_A"):
+                down, up = full_tensor(layer.lora_A[ADAPTER].weight), full_tensor(layer.lora_B[ADAPTER].weight)
+                matrices[f"{name}.lora_A.weight"] = down.to(dtype, copy=True)
+                matrices[f"{name}.lora_B.weight"] = (up * layer.scaling[ADAPTER]).to(dtype)
+        return matrices
 
     def free_cache(self) -> None:
         """Hand the memory that torch keeps for reuse back to the device, where another process needs it."""
@@ -84,24 +106,17 @@ def checkpoint_weights(
         yield from revert_weight_conversion(model, converted).items()
 
 
-@torch.no_grad()
-def adapter_weights(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """The matrices of a plain adapter. Its scale is multiplied into B, so that they are rounded only once."""
-    modules: Iterator[tuple[str, Any]] = policy.causal_lm.named_modules()
-    layers = [(name, layer) for name, layer in modules if hasattr(layer, "lora_A")]
-    for name, layer in layers:
-        down, up = (full_tensor(layer.get_parameter(f"{side}.{ADAPTER}.weight")) for side in ("lora_A", "lora_B"))
-        yield f"{name}.lora_A.weight", down.to(dtype, copy=True)
-        yield f"{name}.lora_B.weight", (up * layer.scaling[ADAPTER]).to(dtype)
-
-
 def _weights(module: Any, prefix: str, merged: bool) -> Iterator[tuple[str, Tensor]]:
     if isinstance(module, ModulesToSaveWrapper):
         yield from _weights(module.modules_to_save[ADAPTER] if merged else module.original_module, prefix, merged)
     elif isinstance(module, LoraLayer):
-        layer, adapted = _gathered_copy(module), prefix + getattr(module, "parameter_name", "weight")
+        layer = _gathered_copy(module)
+        adapted = prefix + getattr(module, "parameter_name", "weight")
         for name, tensor in _weights(layer.base_layer, prefix, merged):
-            yield name, tensor.float() + layer.get_delta_weight(ADAPTER) if merged and name == adapted else tensor
+            if merged and name == adapted:
+                yield name, tensor.float() + layer.get_delta_weight(ADAPTER)
+            else:
+                yield name, tensor
     else:
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if name not in module._non_persistent_buffers_set:
@@ -120,20 +135,6 @@ def _is_quantised(tensor: Tensor) -> bool:
     return hasattr(tensor, "quant_state")
 
 
-def has_plain_adapter(model: Any, max_rank: int) -> bool:
-    """Whether all that is trained is LoRA on inner linear layers, which vLLM can load as an adapter."""
-    head = model.get_output_embeddings()
-    if not isinstance(model, PeftModel) or isinstance(head, LoraLayer):
-        return False
-    return all(
-        isinstance(module, LoraLayer)
-        and isinstance(module.base_layer, nn.Linear | Conv1D)
-        and module.r[ADAPTER] <= max_rank
-        for module in model.modules()
-        if isinstance(module, LoraLayer | ModulesToSaveWrapper)
-    )
-
-
 def save_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Write safetensors files as transformers names them, holding only one shard in memory."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -143,13 +144,16 @@ def save_shards(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         save_file(shard, folder / f"{len(names)}.part", metadata={"format": "pt"})
         names.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
-    files = [f"model-{number:05}-of-{len(names):05}.safetensors" for number in range(1, len(names) + 1)]
-    for number, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
+    if len(names) == 1:
+        (folder / "0.part").rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, held in enumerate(names):
+        file = f"model-{number + 1:05}-of-{len(names):05}.safetensors"
         (folder / f"{number}.part").rename(folder / file)
-    if len(files) > 1:
-        places = {name: file for file, held in zip(files, names, strict=True) for name in held}
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        weight_map |= dict.fromkeys(held, file)
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def _in_shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

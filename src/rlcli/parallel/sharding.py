@@ -1,5 +1,6 @@
 """FSDP2: sharding a model, and the few things that differ for a sharded tensor."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -83,6 +84,6 @@ def fill(target: Tensor, source: Tensor) -> None:
     part = local(target)
     if isinstance(target, DTensor):
         mesh = target.device_mesh["shard"]
-        start = mesh.get_local_rank() * -(-len(source) // mesh.size())
+        start = mesh.get_local_rank() * math.ceil(len(source) / mesh.size())
         source = source[start : start + len(part)]
     part.copy_(source)

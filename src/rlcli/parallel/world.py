@@ -43,13 +43,15 @@ class World:
     ) -> None:
         self.layout = layout or Layout()
         self.size = self.layout.processes
-        self.rank = dist.get_rank() if self.size > 1 else 0
-        self.processes_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) if self.size > 1 else 1
+        self.rank = 0
+        self.processes_per_node = 1
         self.mesh: DeviceMesh | None = None
         self.context_group: dist.ProcessGroup | None = None
         self.control_group: Any = None
         self._mirrored: list[object] = []
         if self.size > 1:
+            self.rank = dist.get_rank()
+            self.processes_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
             shape = (self.layout.replicas, self.layout.shards)
             self.mesh = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
             if timeout:  # A mesh makes its groups with torch's default.
@@ -73,7 +75,7 @@ class World:
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.control_group)
-        return value if self.is_leader else box[0]
+        return box[0]
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, on every process."""
