@@ -67,11 +67,10 @@ def _share_on_gpu(work: Workload) -> float:
 
 def _working_weights(work: Workload, rows: Rows) -> int:
     """Copies of weights in the type of the computation."""
-    model = work.model
     if work.layout.processes > 1:
         return _gathered_weights(work)
     if work.is_quantised:  # A layer is dequantised to be used.
-        return model.block * work.width
+        return work.model.block * work.width
     return 0 if rows.gradient_checkpointing or work.width == 4 else work.trained * work.width
 
 
@@ -101,7 +100,9 @@ def _activations(work: Workload, rows: Rows) -> int:
     layer = tokens * _layer_bytes_per_token(work) + key_bytes
     kept = shape.layers * layer
     if rows.gradient_checkpointing:  # Each layer's input, and one layer recomputed.
-        kept = shape.layers * tokens * shape.hidden * _residual_width(work) + layer
+        # Trained embeddings are float32 outside FSDP, and the residual stream takes their type.
+        residual_width = 4 if work.trained == work.model.base and work.layout.processes == 1 else work.width
+        kept = shape.layers * tokens * shape.hidden * residual_width + layer
     backward = tokens * (3 * shape.intermediate * work.width + 3 * shape.hidden * 4)
     logits = min(tokens, TOKEN_CHUNK) * min(shape.vocabulary, GPU_VOCABULARY_CHUNK) * (4 + work.width)
     return int((kept + max(backward, logits)) / work.layout.context)
@@ -127,26 +128,22 @@ def _layer_bytes_per_token(work: Workload) -> int:
     return norms + attention + linear_inputs + 3 * shape.intermediate * width
 
 
-def _residual_width(work: Workload) -> int:
-    """Trained embeddings are float32 outside FSDP, and the residual stream takes their type."""
-    return 4 if work.trained == work.model.base and work.layout.processes == 1 else work.width
-
-
-def sync_buffers(work: Workload, server: ServerPlan | None) -> int:
+def sync_buffers(work: Workload, server: ServerPlan) -> int:
     """What a training process needs to gather, merge and send weights, and then to score the probe."""
-    if server and server.loads_adapters and not work.is_quantised:
-        return max(work.model.adapter * 4, _probe_weights(work))
+    probe = 0
+    if work.layout.processes > 1:  # The probe is a forward pass beside an awake server.
+        probe = _gathered_weights(work)
+        if work.layout.shards > 1:  # Shards arrive in a buffer, and are copied out of it.
+            probe += max(work.model.embeddings, work.model.block) * work.width
+    if server.loads_adapters and not work.is_quantised:
+        return max(work.model.adapter * 4, probe)
     layer = max(work.model.largest, work.model.block)
-    nccl = 2 * NCCL_BUFFER + NCCL_COMMUNICATORS if server and not server.is_shared else 0
-    return max(layer * (4 + work.width), _probe_weights(work)) + nccl
+    return max(layer * (4 + work.width), probe) + _nccl_bytes(server)
 
 
-def _probe_weights(work: Workload) -> int:
-    """The probe is a forward pass beside an awake server. Shards arrive in a buffer, and are copied out of it."""
-    if work.layout.processes == 1:
-        return 0
-    buffer = max(work.model.embeddings, work.model.block) * work.width if work.layout.shards > 1 else 0
-    return _gathered_weights(work) + buffer
+def _nccl_bytes(server: ServerPlan) -> int:
+    """What each end of a weight transfer holds. A server on the trainer's GPUs gets files instead."""
+    return 0 if server.is_shared else 2 * NCCL_BUFFER + NCCL_COMMUNICATORS
 
 
 def sampler_weights(work: Workload) -> int:
@@ -176,8 +173,7 @@ def server_extra(work: Workload, server: ServerPlan) -> int:
     if server.loads_adapters and not work.is_quantised:
         return CUDA_CONTEXT
     reloading = 2 * work.model.largest * width_of(server.dtype)
-    nccl = 0 if server.is_shared else 2 * NCCL_BUFFER + NCCL_COMMUNICATORS
-    return CUDA_CONTEXT + reloading + nccl
+    return CUDA_CONTEXT + reloading + _nccl_bytes(server)
 
 
 def server_asleep(server: ServerPlan) -> int:

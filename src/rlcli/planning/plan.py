@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -63,14 +63,7 @@ def parse_gpus(spec: str) -> list[Gpu]:
 
 
 def copies_of(gpu: Gpu, count: int) -> list[Gpu]:
-    return [
-        Gpu(str(index), gpu.card, gpu.total_bytes, gpu.has_bfloat16, node=index // GPUS_PER_NODE)
-        for index in range(count)
-    ]
-
-
-class DoesNotFit(Exception):
-    """The message gives the arithmetic."""
+    return [replace(gpu, name=str(index), node=index // GPUS_PER_NODE) for index in range(count)]
 
 
 class Rows(NamedTuple):
@@ -107,32 +100,36 @@ class DevicePlan:
 
     @property
     def shares_gpus_with_vllm(self) -> bool:
-        return any(one.sampling.trainer_bytes and one.sampling.vllm_bytes for one in self.gpus)
+        return any(plan.sampling.trainer_bytes and plan.sampling.vllm_bytes for plan in self.gpus)
 
     @property
     def placement(self) -> str:
         """As in `trainer on GPU 0; vLLM on GPU 1`."""
         if not self.gpus:
             return "trainer and vLLM on the CPU"
-        trainer = [one.gpu.name for one in self.gpus if one.update.trainer_bytes]
-        server = [one.gpu.name for one in self.gpus if one.sampling.vllm_bytes]
-        places = [
-            f"{who} on GPU {', '.join(names)}" for who, names in (("trainer", trainer), ("vLLM", server)) if names
-        ]
+        places = []
+        if trainer := [plan.gpu.name for plan in self.gpus if plan.update.trainer_bytes]:
+            places.append(f"trainer on GPU {', '.join(trainer)}")
+        if server := [plan.gpu.name for plan in self.gpus if plan.sampling.vllm_bytes]:
+            places.append(f"vLLM on GPU {', '.join(server)}")
         return "; ".join(places) + (" (shared)" if self.shares_gpus_with_vllm else "")
 
     def as_facts(self) -> dict[str, Any]:
         """The part of `validate --json` that the planner decides. docs/validate.md describes the keys."""
         gpus = [
-            {"name": one.gpu.name, "card": one.gpu.card, "total_bytes": one.gpu.total_bytes}
-            | {"sampling": asdict(one.sampling), "update": asdict(one.update)}
-            for one in self.gpus
+            {"name": plan.gpu.name, "card": plan.gpu.card, "total_bytes": plan.gpu.total_bytes}
+            | {"sampling": asdict(plan.sampling), "update": asdict(plan.update)}
+            for plan in self.gpus
         ]
         server = asdict(self.server) if self.server else None
         return self.rows._asdict() | {"vllm": server, "weight_sync": self.route, "gpus": gpus}
 
 
 NO_PLAN: dict[str, Any] = dict.fromkeys([*Rows._fields, "vllm", "weight_sync"]) | {"gpus": []}
+
+
+class DoesNotFit(Exception):
+    """The message gives the arithmetic."""
 
 
 def gigabytes(size: float) -> str:

@@ -7,7 +7,8 @@ is room for both.
 When a run does not fit, the single changes with which it would are found by planning each of them.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from rlcli.planning.workload import CONFIG_KEYS, RunningServer, Workload
 from rlcli.sampling.vllm.command import ServerPlan
 from rlcli.system.errors import UserError
 
+LARGEST_SHARE = 0.9  # Of a GPU's memory, for vLLM.
 USUAL_RANK = 16
 MORE_GPUS = (2, 4, 8, 16, 32, 64)
 SHORTEST_COMPLETION = 128
@@ -56,10 +58,11 @@ def _with_builtin_sampler(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
     rows = _fit_update(work, gpus, vllm_bytes={})
     held = memory.resident(work) | {"sampler's weights": memory.sampler_weights(work)}
     tightest = min(gpus[: work.trainers], key=lambda gpu: _room(work, gpus, gpu))
-    wave = training.choose_wave(work, _room(work, gpus, tightest) - sum(held.values()))
-    if wave is None:
-        parts = held | {"cache": training.wave_bytes(work, groups=1)} | _overhead(work, gpus, tightest)
+    room, one_group = _room(work, gpus, tightest) - sum(held.values()), training.wave_bytes(work, groups=1)
+    if one_group > room:
+        parts = held | {"cache": one_group} | _overhead(work, gpus, tightest)
         raise training.too_large("Sampling one group", parts, tightest)
+    wave = training.choose_wave(work, room)
     gpu_plans = _gpu_plans(work, gpus, rows, sum(held.values()) + wave, awake={}, during_update={})
     return DevicePlan(rows, memory.update(work, rows), uses_vllm=False, wave_bytes=wave, gpus=gpu_plans)
 
@@ -98,44 +101,38 @@ def _with_vllm(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
             cramped.append((plan.server.cache_tokens * layout.data_parallel_size, plan))
         if cramped:
             return max(cramped, key=lambda tokens_and_plan: tokens_and_plan[0])[1]
-    raise obstacles[-1]  # That of the layout with the most room.
+    raise obstacles[-1]  # The last layout has the most room.
 
 
 def _with_layout(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
     """A server on the trainer's GPUs sleeps, unless staying awake costs neither of them anything."""
-    if not server.is_shared:
-        return _with_all_free_memory(work, gpus, server)
-    if not _may_sleep(work):
+    if server.is_shared and not _may_sleep(work):
         return _awake(work, gpus, server)
-    asleep = _with_all_free_memory(work, gpus, replace(server, sleeps=True))
-    if work.choices.sleeps is None:
+    # With GPUs of its own, or asleep during the update, it can have all that is free while sampling.
+    share = work.choices.memory_share or _share_beside(work, gpus, server, _held_while_sampling(work, server))
+    plan = _around(work, gpus, serving.with_share(work, replace(server, sleeps=server.is_shared), gpus, share))
+    if server.is_shared and work.choices.sleeps is None:
         with suppress(DoesNotFit):
             awake = _awake(work, gpus, server)
             assert awake.server
-            wanted = work.choices.memory_share or serving.share_for_a_step(work, server, _smallest(gpus, server))
-            if awake.rows == asleep.rows and awake.server.memory_share >= wanted:
+            wanted = work.choices.memory_share or serving.share_for_a_step(work, server, gpus)
+            if awake.rows == plan.rows and awake.server.memory_share >= wanted:
                 return awake
-    return asleep
+    return plan
 
 
 def _may_sleep(work: Workload) -> bool:
     return work.trains and work.choices.sleeps is not False and not work.samples_during_update
 
 
-def _with_all_free_memory(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
-    share = work.choices.memory_share or _share_beside(work, gpus, server, _held_while_sampling(work, server))
-    return _around(work, gpus, serving.with_share(work, server, _smallest(gpus, server), share))
-
-
 def _awake(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
-    """The server gets the cache for a step, out of what checkpointed rows of a group, or else of a rollout, leave."""
-    smallest = _smallest(gpus, server)
+    """The trainer keeps room for checkpointed rows of a group, or else a rollout. The server gets a step's cache."""
 
     def beside(row_length: int) -> DevicePlan:
         update = training.comfortable_bytes(work, training.frugal_rows(work, row_length))
         free = _share_beside(work, gpus, server, max(update, _held_while_sampling(work, server)))
-        share = work.choices.memory_share or min(free, serving.share_for_a_step(work, server, smallest))
-        return _around(work, gpus, serving.with_share(work, server, smallest, share))
+        share = work.choices.memory_share or min(free, serving.share_for_a_step(work, server, gpus))
+        return _around(work, gpus, serving.with_share(work, server, gpus, share))
 
     with suppress(DoesNotFit):
         return beside(work.group_length)
@@ -149,8 +146,8 @@ def _share_beside(work: Workload, gpus: Sequence[Gpu], server: ServerPlan, train
         if gpu.name in server.gpus:
             has_trainer = gpu in gpus[: work.trainers]
             room = _room(work, gpus, gpu) - trainer_bytes if has_trainer else training.usable_bytes(gpu)
-            shares.append(serving.share_within(work, server, gpu, room))
-    return min(shares)
+            shares.append(math.floor(100 * (room - memory.server_extra(work, server)) / gpu.total_bytes) / 100)
+    return max(0.0, min(*shares, LARGEST_SHARE))
 
 
 def _around(work: Workload, gpus: Sequence[Gpu], server: ServerPlan) -> DevicePlan:
@@ -195,13 +192,15 @@ def _fit_update(work: Workload, gpus: Sequence[Gpu], vllm_bytes: dict[str, int])
 def _gpu_plans(
     work: Workload, gpus: Sequence[Gpu], rows: Rows, sampling: int, awake: dict[str, int], during_update: dict[str, int]
 ) -> list[GpuPlan]:
-    """`sampling` is what a trainer's tensors take in that phase. The server's bytes go by GPU."""
-    update, plans = training.update_bytes(work, rows), []
+    """`sampling` is the bytes of a trainer's tensors in that phase. The two dictionaries give vLLM's bytes by GPU."""
+    plans = []
     for index, gpu in enumerate(gpus):
-        overhead = sum(_overhead(work, gpus, gpu).values())
-        trainer = (sampling + overhead, update + overhead) if index < work.trainers else (0, 0)
-        server = awake.get(gpu.name, 0), during_update.get(gpu.name, 0)
-        plans.append(GpuPlan(gpu, Use(trainer[0], server[0]), Use(trainer[1], server[1])))
+        trainer_sampling = trainer_update = 0
+        if index < work.trainers:
+            overhead = sum(_overhead(work, gpus, gpu).values())
+            trainer_sampling, trainer_update = sampling + overhead, training.update_bytes(work, rows) + overhead
+        sampling_use = Use(trainer_sampling, awake.get(gpu.name, 0))
+        plans.append(GpuPlan(gpu, sampling_use, Use(trainer_update, during_update.get(gpu.name, 0))))
     return plans
 
 
@@ -216,10 +215,6 @@ def _overhead(work: Workload, gpus: Sequence[Gpu], gpu: Gpu) -> dict[str, int]:
 def _room(work: Workload, gpus: Sequence[Gpu], gpu: Gpu) -> int:
     """What a trainer's GPU has for the trainer's tensors and for vLLM."""
     return training.usable_bytes(gpu) - sum(_overhead(work, gpus, gpu).values())
-
-
-def _smallest(gpus: Sequence[Gpu], server: ServerPlan) -> Gpu:
-    return min((gpu for gpu in gpus if gpu.name in server.gpus), key=lambda gpu: gpu.total_bytes)
 
 
 def _route(work: Workload, server: ServerPlan) -> str:
@@ -239,23 +234,18 @@ def plan_or_refuse(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
 
 def _advice(work: Workload, gpus: Sequence[Gpu]) -> str:
     """Each kind of change is a series from mild to drastic, and gives the first that fits."""
-    kinds = [[change] for change in _settings(work, gpus)]
-    for changes in (_fewer_trainers, _sharding, _adapters, _shorter_completions, _more_gpus):
-        kinds.append(list(changes(work, gpus)))
+    kinds: list[Iterable[Change]] = [[change] for change in _settings(work, gpus)]
+    kinds += [kind(work, gpus) for kind in (_fewer_trainers, _sharding, _adapters, _shorter_completions, _more_gpus)]
     fitting = []
     for series in kinds:
-        fitting += [text for text, changed, its_gpus in series if _fits(changed, its_gpus)][:1]
+        for text, changed_work, changed_gpus in series:
+            with suppress(DoesNotFit):
+                plan_devices(changed_work, changed_gpus)
+                fitting.append(f"- {text}")
+                break
     if not fitting:
         return "No single change makes it fit. Use a smaller model, or an adapter with `fsdp_config` on larger GPUs."
-    return "\n".join(["Any one of these changes makes it fit:", *(f"- {text}" for text in fitting)])
-
-
-def _fits(work: Workload, gpus: Sequence[Gpu]) -> bool:
-    try:
-        plan_devices(work, gpus)
-    except DoesNotFit:
-        return False
-    return True
+    return "\n".join(["Any one of these changes makes it fit:", *fitting])
 
 
 def _settings(work: Workload, gpus: Sequence[Gpu]) -> Iterator[Change]:
@@ -293,11 +283,11 @@ def _sharding(work: Workload, gpus: Sequence[Gpu]) -> Iterator[Change]:
 def _adapters(work: Workload, gpus: Sequence[Gpu]) -> Iterator[Change]:
     if not work.trains:
         return
-    adapted = work if work.model.adapter else replace(work, model=work.model.with_lora(USUAL_RANK))
     if not work.model.adapter:
-        yield "train an adapter, with `adapter: lora`", adapted, gpus
+        work = replace(work, model=work.model.with_lora(USUAL_RANK))
+        yield "train an adapter, with `adapter: lora`", work, gpus
     if not work.is_quantised:
-        yield "train an adapter on 4-bit weights, with `adapter: qlora`", replace(adapted, is_quantised=True), gpus
+        yield "train an adapter on 4-bit weights, with `adapter: qlora`", replace(work, is_quantised=True), gpus
 
 
 def _shorter_completions(work: Workload, gpus: Sequence[Gpu]) -> Iterator[Change]:

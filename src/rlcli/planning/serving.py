@@ -9,7 +9,6 @@ from rlcli.planning.plan import GIB, DoesNotFit, Gpu, as_sum, gigabytes
 from rlcli.planning.workload import Workload
 from rlcli.sampling.vllm.command import ServerPlan
 
-LARGEST_SHARE = 0.9
 # A cache that is sized to a step gets this much more, in case vLLM's own needs are above our figure.
 SPARE_CACHE = 2 * GIB
 # vLLM's own limits on the sequences that run at once, below and above this size of GPU.
@@ -88,16 +87,11 @@ def step_tokens(work: Workload, server: ServerPlan) -> int:
     return math.ceil(work.prompts / server.data_parallel_size) * (work.group_length + blocks)
 
 
-def share_for_a_step(work: Workload, server: ServerPlan, gpu: Gpu) -> float:
+def share_for_a_step(work: Workload, server: ServerPlan, gpus: Sequence[Gpu]) -> float:
     tokens = max(step_tokens(work, server), fewest_tokens(work))
     cache = tokens * memory.cache_bytes_per_token(work, server) + SPARE_CACHE
-    return math.ceil(100 * (sum(memory.server_base(work, server).values()) + cache) / gpu.total_bytes) / 100
-
-
-def share_within(work: Workload, server: ServerPlan, gpu: Gpu, room: int) -> float:
-    """The largest share with which the server stays within so many bytes."""
-    share = math.floor(100 * (room - memory.server_extra(work, server)) / gpu.total_bytes) / 100
-    return max(0.0, min(share, LARGEST_SHARE))
+    needed = sum(memory.server_base(work, server).values()) + cache
+    return math.ceil(100 * needed / _smallest(server, gpus).total_bytes) / 100
 
 
 def fewest_tokens(work: Workload) -> int:
@@ -106,7 +100,8 @@ def fewest_tokens(work: Workload) -> int:
     return longest if work.choices.demand_vllm else max(longest, work.group_length)
 
 
-def with_share(work: Workload, server: ServerPlan, gpu: Gpu, share: float) -> ServerPlan:
+def with_share(work: Workload, server: ServerPlan, gpus: Sequence[Gpu], share: float) -> ServerPlan:
+    gpu = _smallest(server, gpus)
     base, per_token = memory.server_base(work, server), memory.cache_bytes_per_token(work, server)
     tokens = int(share * gpu.total_bytes - sum(base.values())) // per_token
     if tokens >= fewest_tokens(work):
@@ -117,6 +112,10 @@ def with_share(work: Workload, server: ServerPlan, gpu: Gpu, share: float) -> Se
     else:
         cause = "the trainer leaves it" if server.is_shared else "it can have"
     raise DoesNotFit(f"vLLM needs {needs} on GPU {gpu.name}, and {cause} {gigabytes(share * gpu.total_bytes)}.")
+
+
+def _smallest(server: ServerPlan, gpus: Sequence[Gpu]) -> Gpu:
+    return min((gpu for gpu in gpus if gpu.name in server.gpus), key=lambda gpu: gpu.total_bytes)
 
 
 def has_ample_cache(work: Workload, server: ServerPlan) -> bool:

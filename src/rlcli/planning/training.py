@@ -12,7 +12,7 @@ from rlcli.sampling.builtin import sampler
 USABLE_SHARE = 0.97
 # What the planner is free to size gets this share of its room, as the formulas may be 15% short.
 COMFORTABLE_SHARE = 0.85
-# Longer rows are no faster, unless it takes them to share a prompt.
+# Longer rows are no faster, unless a group needs them to share its prompt.
 EFFICIENT_GPU_ROW = 8192
 SHORTEST_CPU_ROW, LONGEST_CPU_ROW = 1024, 2048
 
@@ -33,6 +33,7 @@ def update_bytes(work: Workload, rows: Rows) -> int:
 
 
 def comfortable_bytes(work: Workload, rows: Rows) -> int:
+    """As `update_bytes`, with a margin on the activations."""
     activations = memory.update(work, rows)["activations"] if work.trains else 0
     return update_bytes(work, rows) + math.ceil(activations * (1 / COMFORTABLE_SHARE - 1))
 
@@ -48,11 +49,10 @@ def choose_rows(work: Workload, room: int) -> Rows | None:
     Checkpointing costs a forward pass, so it is used only if a group does not fit without.
     """
     choices = work.choices
-    shortest = work.rollout_length
-    wanted = work.group_length if work.model.shares_prompts else shortest
-    longest = max(wanted, EFFICIENT_GPU_ROW * work.layout.context) if work.model.shares_prompts else shortest
-    if choices.pack_length:
-        shortest = wanted = longest = choices.pack_length
+    shortest = wanted = longest = choices.pack_length or work.rollout_length
+    if work.model.shares_prompts and not choices.pack_length:
+        wanted = work.group_length
+        longest = max(wanted, EFFICIENT_GPU_ROW * work.layout.context)
 
     def longest_that_fits(checkpointing: bool) -> int:
         lengths = range(shortest, longest + 1)
@@ -93,10 +93,8 @@ def wave_bytes(work: Workload, groups: int) -> int:
     )
 
 
-def choose_wave(work: Workload, room: int) -> int | None:
-    """The built-in sampler's budget: for as many groups as fit. None if not even one does."""
-    if wave_bytes(work, 1) > room:
-        return None
+def choose_wave(work: Workload, room: int) -> int:
+    """The built-in sampler's budget: the bytes for as many groups as fit, and for at least one."""
     most = sampler.MAX_COMPLETIONS_AT_ONCE // work.group_size if work.model.shares_prompts else 1
     groups = bisect_right(range(1, most + 1), COMFORTABLE_SHARE * room, key=lambda count: wave_bytes(work, count))
     return wave_bytes(work, max(groups, 1))

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig
-from transformers.pytorch_utils import Conv1D
 
 from rlcli.config.code_paths import is_model_path
 from rlcli.config.specs import Layout, ModelSpec, RewardsSpec
 from rlcli.models.head import router_coefficient
-from rlcli.models.lora import add_adapter
+from rlcli.models.lora import add_adapter, linear_layers
 from rlcli.models.probe import is_hybrid
 from rlcli.models.shape import Shape
 from rlcli.models.weights import has_plain_adapter
@@ -49,53 +48,6 @@ class ModelSize:
         return replace(self, adapter=rank * self.linear_widths, has_plain_adapter=True)
 
 
-def measure_model(spec: ModelSpec, model_config: PreTrainedConfig, router_weight: float | None = None) -> ModelSize:
-    """Builds the model and its adapter without memory, which also shows whether the LoRA targets exist."""
-    with torch.device("meta"):
-        try:
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(model_config), trust_remote_code=spec.trust_remote_code
-            )
-        except (ValueError, ImportError) as error:
-            raise UserError(f"`base_model`: {first_line(error)}. Use a causal language model.") from None
-        router_coefficient(model, router_weight)
-        head = model.get_output_embeddings()
-        outer_layers = [layer for layer in (model.get_input_embeddings(), head) if layer]
-        matrices = [m.weight for m in model.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
-        size = ModelSize(
-            shape=Shape.of(model_config),
-            base=_count(model.parameters()),
-            embeddings=_count(nn.ModuleList(outer_layers).parameters()),
-            linear=_count(matrices),
-            linear_widths=sum(sum(matrix.shape) for matrix in matrices),
-            largest=max(parameter.numel() for parameter in model.parameters()),
-            shares_prompts=not is_hybrid(model_config),
-        )
-        if not spec.lora:
-            return size
-        adapted = add_adapter(model, spec, with_weights=False)
-    trained = _count(parameter for parameter in adapted.parameters() if parameter.requires_grad)
-    return replace(size, adapter=trained, has_plain_adapter=has_plain_adapter(adapted, LARGEST_SERVED_RANK))
-
-
-def reward_model_bytes(spec: RewardsSpec) -> int:
-    """What one process needs for the weights of all the config's reward models. They load in their files' type."""
-    total = 0
-    for reward in spec.functions:
-        if not is_model_path(reward.path, reward.search):
-            continue
-        options = {"trust_remote_code": spec.trust_remote_code}
-        model_config = AutoConfig.from_pretrained(reward.search.locate(reward.path), **options)
-        with torch.device("meta"):
-            model = AutoModelForSequenceClassification.from_config(model_config, **options)
-        total += sum(parameter.nbytes for parameter in model.parameters())
-    return total
-
-
-def _count(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
-
-
 @dataclass(frozen=True)
 class Choices:
     """What the user has set. The planner chooses whatever is None, and never changes the rest."""
@@ -110,7 +62,7 @@ class Choices:
 
     @property
     def demand_vllm(self) -> bool:
-        """A setting of the server cannot be kept without one."""
+        """Setting any option of the server rules out falling back to the built-in sampler."""
         values = self.use_vllm, self.sleeps, self.memory_share, self.tensor_parallel_size, self.data_parallel_size
         return any(values)
 
@@ -166,9 +118,8 @@ class Workload:
 
     def for_evaluation(self, model: ModelSpec) -> "Workload":
         """With no update, there is no optimiser's state and no reference, and the server never sleeps."""
-        work = replace(
-            self, trains=False, optimizer="sgd", has_reference=False, choices=replace(self.choices, sleeps=False)
-        )
+        choices = replace(self.choices, sleeps=False)
+        work = replace(self, trains=False, optimizer="sgd", has_reference=False, choices=choices)
         return replace(work, is_frozen=model.is_frozen, is_quantised=model.is_quantised)
 
     @property
@@ -195,3 +146,49 @@ class Workload:
 
 def width_of(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
+
+
+def measure_model(spec: ModelSpec, model_config: PreTrainedConfig, router_weight: float | None = None) -> ModelSize:
+    """Builds the model and its adapter without memory, which also shows whether the LoRA targets exist."""
+    with torch.device("meta"):
+        try:
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(model_config), trust_remote_code=spec.trust_remote_code
+            )
+        except (ValueError, ImportError) as error:
+            raise UserError(f"`base_model`: {first_line(error)}. Use a causal language model.") from None
+        router_coefficient(model, router_weight)
+        outer_layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+        matrices = [layer.weight for layer in linear_layers(model).values()]
+        size = ModelSize(
+            shape=Shape.of(model_config),
+            base=_count(model.parameters()),
+            embeddings=_count(nn.ModuleList(outer_layers).parameters()),
+            linear=_count(matrices),
+            linear_widths=sum(sum(matrix.shape) for matrix in matrices),
+            largest=max(parameter.numel() for parameter in model.parameters()),
+            shares_prompts=not is_hybrid(model_config),
+        )
+        if not spec.lora:
+            return size
+        adapted = add_adapter(model, spec, with_weights=False)
+    trained = _count(parameter for parameter in adapted.parameters() if parameter.requires_grad)
+    return replace(size, adapter=trained, has_plain_adapter=has_plain_adapter(adapted, LARGEST_SERVED_RANK))
+
+
+def reward_model_bytes(spec: RewardsSpec) -> int:
+    """What one process needs for the weights of all the config's reward models. They load in their files' type."""
+    total = 0
+    for reward in spec.functions:
+        if not is_model_path(reward.path, reward.search):
+            continue
+        options = {"trust_remote_code": spec.trust_remote_code}
+        model_config = AutoConfig.from_pretrained(reward.search.locate(reward.path), **options)
+        with torch.device("meta"):
+            model = AutoModelForSequenceClassification.from_config(model_config, **options)
+        total += sum(parameter.nbytes for parameter in model.parameters())
+    return total
+
+
+def _count(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
