@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
@@ -31,32 +31,34 @@ TIMEOUT_SECONDS = 900  # vLLM's first start compiles kernels.
 LOG_TAIL_LINES = 25
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-NEEDS: dict[str, Callable[["Machine"], object]] = {
-    "a GPU": lambda machine: machine.gpus,
-    "two GPUs": lambda machine: len(machine.gpus) >= 2,
-    "a GPU with bfloat16, or a CPU": lambda machine: all(gpu.has_bfloat16 for gpu in machine.gpus),
-    "bitsandbytes": lambda machine: find_spec("bitsandbytes"),
-    "vLLM (see --vllm)": lambda machine: machine.vllm,
-    "vLLM in rlcli's own environment": lambda machine: machine.imports_the_servers_vllm,
-}
-
 
 @dataclass(frozen=True)
 class Machine:
     gpus: list[Gpu]
     vllm: str | None  # The `vllm` command.
 
-    @property
-    def imports_the_servers_vllm(self) -> bool:
+    def provides(self) -> dict[str, bool]:
+        """Whether it has each of the things that a check may need."""
         version = importable_version()
-        return bool(self.vllm and version and version == installed_version(self.vllm))
+        return {
+            "a GPU": len(self.gpus) >= 1,
+            "two GPUs": len(self.gpus) >= 2,
+            "a GPU with bfloat16, or a CPU": all(gpu.has_bfloat16 for gpu in self.gpus),
+            "bitsandbytes": find_spec("bitsandbytes") is not None,
+            "vLLM (see --vllm)": bool(self.vllm),
+            "vLLM in rlcli's own environment": bool(self.vllm and version and version == installed_version(self.vllm)),
+        }
 
     def describe(self) -> dict[str, str]:
         """With no name of a host or a user, so that it can be posted as it is."""
         memory = f"{gigabytes(psutil.virtual_memory().total)} GB of RAM"
         if SHARED_MEMORY.is_dir():
             memory += f", {gigabytes(shutil.disk_usage(SHARED_MEMORY).free)} GB free in {SHARED_MEMORY}"
-        packages = [f"{one.name} {one.version}" for name in PACKAGES for one in _installed(name)]
+        packages = []
+        for name in PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                package = metadata.distribution(name)
+                packages.append(f"{package.name} {package.version}")
         return {
             "system": f"{platform.platform()}, Python {platform.python_version()}",
             "host": f"{os.cpu_count()} cores ({torch.backends.cpu.get_cpu_capability()}), {memory}",
@@ -65,10 +67,6 @@ class Machine:
             "packages": ", ".join(packages),
             "vllm": (installed_version(self.vllm) or "unknown version") if self.vllm else "not found",
         }
-
-
-def _installed(name: str) -> list[metadata.Distribution]:
-    return list(metadata.distributions(name=name))[:1]
 
 
 def _driver() -> str:
@@ -107,27 +105,19 @@ class Result:
 
 
 def run_check(name: str, machine: Machine) -> Result:
-    check = CHECKS[name]
-    if lacking := [need for need in check.needs if not NEEDS[need](machine)]:
+    check, provided = CHECKS[name], machine.provides()
+    if lacking := [need for need in check.needs if not provided[need]]:
         return Result(name, "skipped", f"needs {' and '.join(lacking)}")
     started = time.monotonic()
     with TemporaryDirectory(prefix="rlcli-selftest-") as folder:
         has_passed, detail = _in_own_process(check, machine, Path(folder))
-    return Result(
-        name, "passed" if has_passed else "failed", hide_in_text(detail), round(time.monotonic() - started, 1)
-    )
+    seconds = round(time.monotonic() - started, 1)
+    return Result(name, "passed" if has_passed else "failed", hide_in_text(detail), seconds)
 
 
 def _in_own_process(check: Check, machine: Machine, folder: Path) -> tuple[bool, str]:
-    command = [
-        sys.executable,
-        "-uP",
-        "-m",
-        "rlcli.commands.selftest.worker",
-        check.function,
-        str(folder),
-        machine.vllm or "",
-    ]
+    worker = [sys.executable, "-uP", "-m", "rlcli.commands.selftest.worker"]
+    command = [*worker, check.function, str(folder), machine.vllm or ""]
     log, verdict = folder / "log", folder / VERDICT_FILE
     with log.open("wb") as output:
         process = WatchedProcess(command, helper_environment() | OFFLINE, output)

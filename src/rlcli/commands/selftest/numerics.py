@@ -41,9 +41,11 @@ def _kernel_error(kernel: Kernel, hardware: Hardware, window: int | None) -> flo
     plain = [states.clone().requires_grad_() for states in (query, key, value)]
     fast = [states.to(hardware.device, hardware.dtype).requires_grad_() for states in (query, key, value)]
     sequences = Sequences(QUERY_LENGTHS, KEY_LENGTHS, hardware.device)
-    expected = _with_gradients(_plain_attention(plain[0], plain[1], plain[2], window), plain)
-    actual = _with_gradients(kernel(fast[0], fast[1], fast[2], sequences, LayerOptions(SCALE, window)), fast)
-    return _relative_error(actual, expected)
+    expected = _plain_attention(plain[0], plain[1], plain[2], window)
+    expected_gradients = torch.autograd.grad(expected.square().sum(), plain)
+    actual = kernel(fast[0], fast[1], fast[2], sequences, LayerOptions(SCALE, window))
+    gradients = torch.autograd.grad(actual.square().sum(), fast)
+    return _relative_error([actual, *gradients], [expected, *expected_gradients])
 
 
 def _plain_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
@@ -57,10 +59,6 @@ def _plain_attention(query: Tensor, key: Tensor, value: Tensor, window: int | No
         scores = SCALE * torch.einsum("qhd,khd->hqk", q, k)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(~is_visible, -torch.inf).softmax(-1), v))
     return torch.cat(outputs)
-
-
-def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
 
 def check_bfloat16(project: Project) -> str:
@@ -84,9 +82,8 @@ def check_bfloat16(project: Project) -> str:
     gradients = torch.autograd.grad(expected.sum(), list(plain.parameters()))
 
     gap = (logprobs.cpu() - expected).abs().mean().item()
-    error = _relative_error(
-        (policy.causal_lm.get_parameter(name).grad for name, _ in plain.named_parameters()), gradients
-    )
+    actual_gradients = [policy.causal_lm.get_parameter(name).grad for name, _ in plain.named_parameters()]
+    error = _relative_error(actual_gradients, gradients)
     finding = (
         f"on {hardware}, log-probs differ by {gap:.4f} (limit {LOGPROB_LIMIT}) "
         f"and the gradient by {error:.1%} (limit {GRADIENT_LIMIT:.0%})"

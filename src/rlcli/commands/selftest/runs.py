@@ -20,7 +20,7 @@ LEAST_GAIN = 0.2  # The reward starts near 0.5, and cannot pass 1.
 LARGEST_GAP = 0.1
 NORM_TOLERANCE = 0.01
 
-TOLERANCE = 1.15
+MEMORY_TOLERANCE = 1.15
 # 190 million parameters, so that tensors outweigh the libraries' workspaces.
 MEDIUM = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16}
 MEDIUM |= {"vocab_size": 32000}
@@ -58,26 +58,6 @@ def check_vllm_nccl(project: Project) -> str:
     return _learn(project, with_vllm(project) | {"vllm.data_parallel_size": 1})
 
 
-def with_vllm(project: Project) -> dict[str, Any]:
-    return {"trl.use_vllm": True, "vllm.executable": project.vllm}
-
-
-def _learn(project: Project, keys: dict[str, Any], processes: int = 1) -> str:
-    project.create()
-    rlcli.train(project.config(keys), num_processes=processes)
-    return require_learning(project)
-
-
-def require_learning(project: Project) -> str:
-    before, after = project.logged("eval", "reward")
-    gaps = project.logged("metrics", "sampler/logprob_gap")
-    finding = (
-        f"the reward went from {before:.2f} to {after:.2f} in {len(gaps)} steps, "
-        f"with the sampler's log-probs within {max(gaps):.3f} of the trainer's"
-    )
-    return require(after > before + LEAST_GAIN and max(gaps) < LARGEST_GAP, finding)
-
-
 def check_memory(project: Project) -> str:
     project.create(**MEDIUM)
     config = project.config({"trl.num_generations": 4, "trl.max_completion_length": 1000, "pack_length": 4096})
@@ -105,6 +85,26 @@ def check_vllm_sleep(project: Project) -> str:
     return f"{_require_within_plan(figures)}; {require_learning(project)}"
 
 
+def with_vllm(project: Project) -> dict[str, Any]:
+    return {"trl.use_vllm": True, "vllm.executable": project.vllm}
+
+
+def _learn(project: Project, keys: dict[str, Any], processes: int = 1) -> str:
+    project.create()
+    rlcli.train(project.config(keys), num_processes=processes)
+    return require_learning(project)
+
+
+def require_learning(project: Project) -> str:
+    before, after = project.logged("eval", "reward")
+    gaps = project.logged("metrics", "sampler/logprob_gap")
+    finding = (
+        f"the reward went from {before:.2f} to {after:.2f} in {len(gaps)} steps, "
+        f"with the sampler's log-probs within {max(gaps):.3f} of the trainer's"
+    )
+    return require(after > before + LEAST_GAIN and max(gaps) < LARGEST_GAP, finding)
+
+
 def _plan(config: Config) -> DevicePlan:
     model = model_spec(config)
     size, here = measure_model(model, load_model_config(model)), visible_gpus()
@@ -118,7 +118,7 @@ def _used_outside_torch() -> int:
 
 def _require_within_plan(figures: dict[str, tuple[int, int]]) -> str:
     finding = "; ".join(_compared(name, *sizes) for name, sizes in figures.items())
-    return require(all(measured <= TOLERANCE * planned for measured, planned in figures.values()), finding)
+    return require(all(measured <= MEMORY_TOLERANCE * planned for measured, planned in figures.values()), finding)
 
 
 def _compared(name: str, measured: int, planned: int) -> str:

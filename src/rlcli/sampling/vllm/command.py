@@ -19,130 +19,8 @@ log = logging.getLogger(__name__)
 MAX_CANDIDATES = 64  # The most log-probs that a reply gives for one token.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM accepts.
 
-
-OLDEST, NEWEST = (0, 32), (0, 35)
+OLDEST, NEWEST = (0, 32), (0, 35)  # The versions of vLLM that rlcli supports.
 INSTALL = f"pip install 'vllm>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}'"
-
-
-@dataclass(frozen=True)
-class ServerPlan:
-    """The part of a server's settings that the planner chooses."""
-
-    dtype: str
-    gpus: tuple[str, ...] = ()  # Empty on a CPU.
-    tensor_parallel_size: int = 1
-    data_parallel_size: int = 1
-    memory_share: float = 0.0
-    is_shared: bool = False  # A trainer uses one of its GPUs.
-    sleeps: bool = False
-    max_sequences: int = 0  # That one replica runs at once.
-    cache_tokens: int = 0  # That one replica can hold.
-    loads_adapters: bool = False
-
-
-@dataclass(frozen=True)
-class ServeCommand:
-    executable: str
-    spec: ServerSpec
-    model: ModelSpec
-    record: ServerRecord
-    plan: ServerPlan
-    context_length: int | None  # The most that a request needs. None: the most that its cache holds.
-    staged_model: Path | None = None  # Served in place of the model's own files.
-    allows_lora: bool = True
-
-    @property
-    def arguments(self) -> list[str]:
-        spec = self.spec
-        options = {
-            "host": self.record.host,
-            "port": self.record.port,
-            "served-model-name": self.record.model,
-            "trust-remote-code": self.model.trust_remote_code or None,
-            "dtype": self.plan.dtype,
-            "max-model-len": spec.max_model_len or self.context_length or "auto",
-            "tensor-parallel-size": self.plan.tensor_parallel_size,
-            "data-parallel-size": self.plan.data_parallel_size,
-            "enable-prefix-caching": spec.enable_prefix_caching,
-            "enforce-eager": spec.enforce_eager,
-            # Raw log-probs ignore top-k, top-p and penalties, as the trainer's do. But they ignore temperature too.
-            "logprobs-mode": "raw_logprobs" if spec.temperature == 1 else "processed_logprobs",
-            "max-logprobs": MAX_CANDIDATES,
-            "generation-config": "vllm",  # Not the sampling defaults in the model's files.
-            "api-server-count": 1,  # Adapters and the lease live in one API process.
-            "middleware": "rlcli_gate.Gate",
-            "worker-extension-cls": "rlcli_checksums.WorkerChecksums",
-            "disable-uvicorn-access-log": True,
-        }
-        options |= self._gpu_options() if self.plan.gpus else self._cpu_options()
-        options |= self._source_options() | self._lora_options()
-        flags = [word for name, value in options.items() for word in _flag(name, value)]
-        return [self.executable, "serve", str(self.staged_model or self.model.source), *flags, *spec.extra_args]
-
-    def _source_options(self) -> dict[str, object]:
-        if self.staged_model:
-            return {}
-        tokenizer = self.model.tokenizer
-        is_elsewhere = tokenizer.name != self.model.name
-        return {
-            "revision": self.model.revision,
-            "tokenizer": tokenizer.search.locate(tokenizer.name) if is_elsewhere else None,
-        }
-
-    def _lora_options(self) -> dict[str, object]:
-        lora = self.model.lora
-        if not (lora and self.allows_lora and self.plan.loads_adapters and lora.r <= LORA_RANKS[-1]):
-            return {}
-        rank = min(rank for rank in LORA_RANKS if rank >= lora.r)
-        # The last slot is for the changed adapter that proves that adapters have an effect.
-        return {"enable-lora": True, "max-lora-rank": rank, "max-loras": self.spec.versions_in_flight + 1}
-
-    def _gpu_options(self) -> dict[str, object]:
-        return {
-            "gpu-memory-utilization": self.plan.memory_share,
-            "max-num-seqs": self.plan.max_sequences,
-            "enable-sleep-mode": self.plan.sleeps or None,
-            "weight-transfer-config": None if self.plan.is_shared else '{"backend": "nccl"}',
-        }
-
-    def _cpu_options(self) -> dict[str, object]:
-        return {
-            "enforce-eager": self.spec.enforce_eager is not False,  # Compiling takes minutes on a CPU.
-            "enable-chunked-prefill": False,  # With it, a request with a seed kills the CPU engine.
-        }
-
-    @property
-    def environment(self) -> dict[str, str]:
-        inherited = {name: value for name, value in helper_environment().items() if name != "VLLM_API_KEY"}
-        defaults = {"VLLM_HOST_IP": "127.0.0.1"}
-        required = {
-            "VLLM_SERVER_DEV_MODE": "1",  # The routes that update weights.
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONPATH": _joined(Path(rlcli_gate.__file__).parent, inherited.get("PYTHONPATH")),
-            "PATH": _joined(Path(self.executable).parent, inherited.get("PATH")),  # It runs tools such as ninja.
-            rlcli_gate.TOKEN_VARIABLE: self.record.token,
-        }
-        if self.plan.gpus:
-            required["CUDA_VISIBLE_DEVICES"] = ",".join(self.plan.gpus)
-        else:
-            defaults |= {
-                "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB. Unset, it takes most of the machine's memory.
-                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-                "GLOO_SOCKET_IFNAME": "lo",
-            }
-        return defaults | inherited | required
-
-
-def _flag(name: str, value: object) -> list[str]:
-    if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}"]
-    return [] if value is None else [f"--{name}", str(value)]
-
-
-def _joined(first: Path, rest: str | None) -> str:
-    return f"{first}{os.pathsep}{rest}" if rest else str(first)
 
 
 def find_executable(spec: ServerSpec) -> str | None:
@@ -187,3 +65,107 @@ def check_version(version: str) -> None:
             f"vLLM {version} is untested: rlcli supports {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}, "
             f"so if it fails, run `{INSTALL}` or set `trl.use_vllm: false`."
         )
+
+
+@dataclass(frozen=True)
+class ServerPlan:
+    """The part of a server's settings that the planner chooses."""
+
+    dtype: str
+    gpus: tuple[str, ...] = ()  # Empty on a CPU.
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    memory_share: float = 0.0
+    is_shared: bool = False  # A trainer uses one of its GPUs.
+    sleeps: bool = False
+    max_sequences: int = 0  # That one replica runs at once.
+    cache_tokens: int = 0  # That one replica can hold.
+    loads_adapters: bool = False
+
+
+@dataclass(frozen=True)
+class ServeCommand:
+    executable: str
+    spec: ServerSpec
+    model: ModelSpec
+    record: ServerRecord
+    plan: ServerPlan
+    context_length: int | None  # The most that a request needs. None: the most that its cache holds.
+    staged_model: Path | None = None  # Served in place of the model's own files.
+    allows_lora: bool = True
+
+    @property
+    def arguments(self) -> list[str]:
+        spec, tokenizer, lora = self.spec, self.model.tokenizer, self.model.lora
+        options: dict[str, object] = {
+            "host": self.record.host,
+            "port": self.record.port,
+            "served-model-name": self.record.model,
+            "trust-remote-code": self.model.trust_remote_code or None,
+            "dtype": self.plan.dtype,
+            "max-model-len": spec.max_model_len or self.context_length or "auto",
+            "tensor-parallel-size": self.plan.tensor_parallel_size,
+            "data-parallel-size": self.plan.data_parallel_size,
+            "enable-prefix-caching": spec.enable_prefix_caching,
+            "enforce-eager": spec.enforce_eager,
+            # Raw log-probs ignore top-k, top-p and penalties, as the trainer's do. But they ignore temperature too.
+            "logprobs-mode": "raw_logprobs" if spec.temperature == 1 else "processed_logprobs",
+            "max-logprobs": MAX_CANDIDATES,
+            "generation-config": "vllm",  # Not the sampling defaults in the model's files.
+            "api-server-count": 1,  # Adapters and the lease live in one API process.
+            "middleware": "rlcli_gate.Gate",
+            "worker-extension-cls": "rlcli_checksums.WorkerChecksums",
+            "disable-uvicorn-access-log": True,
+        }
+        if self.plan.gpus:
+            options["gpu-memory-utilization"] = self.plan.memory_share
+            options["max-num-seqs"] = self.plan.max_sequences
+            options["enable-sleep-mode"] = self.plan.sleeps or None
+            options["weight-transfer-config"] = None if self.plan.is_shared else '{"backend": "nccl"}'
+        else:
+            options["enforce-eager"] = spec.enforce_eager is not False  # Compiling takes minutes on a CPU.
+            options["enable-chunked-prefill"] = False  # With it, a request with a seed kills the CPU engine.
+        if not self.staged_model:
+            options["revision"] = self.model.revision
+            if tokenizer.name != self.model.name:
+                options["tokenizer"] = tokenizer.search.locate(tokenizer.name)
+        if lora and self.allows_lora and self.plan.loads_adapters and lora.r <= LORA_RANKS[-1]:
+            options["enable-lora"] = True
+            options["max-lora-rank"] = min(rank for rank in LORA_RANKS if rank >= lora.r)
+            # The last slot is for the changed adapter that proves that adapters have an effect.
+            options["max-loras"] = spec.versions_in_flight + 1
+
+        flags = []
+        for name, value in options.items():
+            if isinstance(value, bool):
+                flags.append(f"--{name}" if value else f"--no-{name}")
+            elif value is not None:
+                flags += [f"--{name}", str(value)]
+        return [self.executable, "serve", str(self.staged_model or self.model.source), *flags, *spec.extra_args]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        inherited = {name: value for name, value in helper_environment().items() if name != "VLLM_API_KEY"}
+        defaults = {"VLLM_HOST_IP": "127.0.0.1"}
+        required = {
+            "VLLM_SERVER_DEV_MODE": "1",  # The routes that update weights.
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONPATH": _joined(Path(rlcli_gate.__file__).parent, inherited.get("PYTHONPATH")),
+            "PATH": _joined(Path(self.executable).parent, inherited.get("PATH")),  # It runs tools such as ninja.
+            rlcli_gate.TOKEN_VARIABLE: self.record.token,
+        }
+        if self.plan.gpus:
+            required["CUDA_VISIBLE_DEVICES"] = ",".join(self.plan.gpus)
+        else:
+            defaults |= {
+                "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB. Unset, it takes most of the machine's memory.
+                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+        return defaults | inherited | required
+
+
+def _joined(first: Path, rest: str | None) -> str:
+    return f"{first}{os.pathsep}{rest}" if rest else str(first)

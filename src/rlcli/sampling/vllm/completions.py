@@ -83,13 +83,12 @@ class CompletionFormat:
             ids = self._decoder.up_to_end(ids)
         if self._decoder.has_ended(ids):
             reason = "stop"
-        if not self.has_logprobs:
-            return Completion(ids, None, reason, version)
-        logprobs = choice["logprobs"]["token_logprobs"][: len(ids)]
-        if not self._candidates_asked:
-            return Completion(ids, logprobs, reason, version)
-        candidates = list(map(_candidates, choice["logprobs"]["top_logprobs"][: len(ids)]))
-        logprobs = [value if tokens else math.nan for value, tokens in zip(logprobs, candidates, strict=True)]
+        logprobs = candidates = None
+        if self.has_logprobs:
+            logprobs = choice["logprobs"]["token_logprobs"][: len(ids)]
+            if self._candidates_asked:
+                candidates = list(map(_candidates, choice["logprobs"]["top_logprobs"][: len(ids)]))
+                logprobs = [value if tokens else math.nan for value, tokens in zip(logprobs, candidates, strict=True)]
         return Completion(ids, logprobs, reason, version, candidates)
 
 

@@ -124,14 +124,11 @@ class Connection:
     def sleeps(self) -> bool:
         return self.use.sleeps and self.facts.can_sleep
 
-    @property
-    def forgets_in_sleep(self) -> bool:
-        """A server that gets all weights at every step need not save them. One that outlives us must."""
-        return self.server.is_ours and not self.facts.max_lora_rank
-
     def sleep(self) -> None:
         if self.sleeps and not self.is_asleep:
-            self.client.post("/sleep", level=2 if self.forgets_in_sleep else 1)
+            # A server that gets all weights at every step need not save them. One that outlives us must.
+            may_forget = self.server.is_ours and not self.facts.max_lora_rank
+            self.client.post("/sleep", level=2 if may_forget else 1)
             self.is_asleep = True
 
     def wake_weights(self) -> None:
@@ -163,16 +160,21 @@ class Connection:
     ) -> list[float]:
         """The server's log-probs of given tokens, which no sampling setting affects."""
         tokens = [*prompt, *completion]
-        body = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        reply = self.client.loop.run(self.complete(body | _uncached(adapter), replica))
-        scored = list(zip(tokens, reply["choices"][0]["prompt_logprobs"], strict=True))
+        choice = self._probe(tokens, replica, adapter, temperature=0, prompt_logprobs=0)
+        scored = list(zip(tokens, choice["prompt_logprobs"], strict=True))
         return [entry[str(token)]["logprob"] for token, entry in scored[len(prompt) :]]
 
     def likeliest_next(self, prompt: list[int], count: int, replica: int, adapter: str | None) -> dict[int, float]:
         """Some next tokens with their log-probs."""
-        body = {"max_tokens": 1, "temperature": 1, "seed": 0, "logprobs": count, "return_tokens_as_token_ids": True}
-        reply = self.client.loop.run(self.complete(body | _uncached(adapter) | {"prompt": prompt}, replica))
-        return by_token_id(reply["choices"][0]["logprobs"]["top_logprobs"][0])
+        options = {"temperature": 1, "seed": 0, "logprobs": count, "return_tokens_as_token_ids": True}
+        return by_token_id(self._probe(prompt, replica, adapter, **options)["logprobs"]["top_logprobs"][0])
+
+    def _probe(self, prompt: list[int], replica: int, adapter: str | None, **options: Any) -> Any:
+        """Generate one token. The new salt makes the weights compute the prompt, which a cache may hold."""
+        body = {"prompt": prompt, "max_tokens": 1, "cache_salt": uuid4().hex, **options}
+        if adapter:
+            body["model"] = adapter
+        return self.client.loop.run(self.complete(body, replica))["choices"][0]
 
     async def complete(self, body: dict[str, Any], replica: int | None) -> Any:
         return await self.client.complete(self.target | body, replica if self.facts.replicas > 1 else None)
@@ -180,8 +182,3 @@ class Connection:
 
 def by_token_id(top_logprobs: dict[str, float]) -> dict[int, float]:
     return {int(token.removeprefix("token_id:")): value for token, value in top_logprobs.items()}
-
-
-def _uncached(adapter: str | None) -> dict[str, Any]:
-    """A probe must be computed by the weights, and not be read from a cache."""
-    return {"cache_salt": uuid4().hex} | ({"model": adapter} if adapter else {})

@@ -16,7 +16,6 @@ server and the trainer both score the fixed text, and must roughly agree.
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 import torch
@@ -29,16 +28,13 @@ from rlcli.system.errors import RunError
 
 log = logging.getLogger(__name__)
 
-# Against the size of a layer's inputs: far above rounding, and too small to overflow anything.
+# The noise of a challenge, relative to a layer's inputs. It is far above rounding, and too small to overflow anything.
 CHALLENGE_SIZE = 0.3
 
 LIKELY_CAUSES = (
     "Likely causes: it acknowledged an update but ignored all or part of it (tied embeddings, or LoRA on a layer that "
     "it does not adapt), another client changed its weights, or it lost them while asleep. Its log may say which."
 )
-
-Answer = list[float]  # One replica's log-probs of the probe.
-
 
 PROBE_TEXT = "Of 17 apples 9 were sold, so 8 are left.\nWhy is the sky blue? Air scatters light.\ndef f(x): return x"
 PROBE_TOKENS = 48
@@ -47,6 +43,8 @@ PROBE_TOKENS = 48
 FLOAT32_START_LIMIT, LOW_PRECISION_START_LIMIT = 0.02, 0.3
 NOISE_FACTOR = 5
 SMALLEST_LIMIT = 1e-3  # Noise in float32 is too small and too erratic to take a multiple of.
+
+Answer = list[float]  # One replica's log-probs of the probe.
 
 
 class OutOfSync(RunError):
@@ -111,12 +109,6 @@ def challenge(tensor: Tensor) -> Tensor:
     return noise.add_(tensor)
 
 
-@dataclass(frozen=True)
-class Reading:
-    answers: list[Answer]  # By replica.
-    gap: float  # The mean absolute difference from the trainer's log-probs, on the worst replica.
-
-
 class SyncProbe:
     def __init__(self, connection: Connection, policy: GatheredPolicy) -> None:
         self._connection = connection
@@ -126,16 +118,17 @@ class SyncProbe:
         self._is_beside_rollouts = connection.use.versions_in_flight > 1
         self._prefixes = [tokens[: math.ceil(len(tokens) * quarter / 4)] for quarter in (1, 2, 3, 4)]
 
-    def read(self) -> Reading:
+    def read(self) -> tuple[list[Answer], float]:
+        """Each replica's answer, and the mean absolute difference from the trainer's log-probs on the worst one."""
         if not self._is_beside_rollouts:
             ours, answers = self._policy.logprobs(self._tokens[:1], self._tokens[1:]), self.answers()
-            return Reading(answers, max(mean_gap(ours, answer) for answer in answers))
+            return answers, max(mean_gap(ours, answer) for answer in answers)
         likeliest = self._likeliest(adapter=None)
         ours = []
         for prefix, tokens in zip(self._prefixes, likeliest[0], strict=True):
             ours += self._policy.next_token_logprobs(prefix, list(tokens))
         answers = list(map(_values, likeliest))
-        return Reading(answers, mean_gap(ours, answers[0]))  # Another replica may have listed other tokens.
+        return answers, mean_gap(ours, answers[0])  # Another replica may have listed other tokens.
 
     def answers(self, adapter: str | None = None) -> list[Answer]:
         if self._is_beside_rollouts:
@@ -151,6 +144,14 @@ class SyncProbe:
     @property
     def _replicas(self) -> range:
         return range(self._connection.facts.replicas)
+
+
+def _values(likeliest: list[dict[int, float]]) -> Answer:
+    return [value for tokens in likeliest for value in tokens.values()]
+
+
+def mean_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return fmean(abs(our - their) for our, their in zip(ours, theirs, strict=True))
 
 
 class GapCheck:
@@ -180,11 +181,3 @@ class GapCheck:
         if not self._has_warned:
             self._has_warned = True
             log.warning(f"vLLM took the weights of step {version}, but {evidence}. Watch `sampler/logprob_gap`.")
-
-
-def _values(likeliest: list[dict[int, float]]) -> Answer:
-    return [value for tokens in likeliest for value in tokens.values()]
-
-
-def mean_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    return fmean(abs(our - their) for our, their in zip(ours, theirs, strict=True))

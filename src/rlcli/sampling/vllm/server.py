@@ -54,7 +54,11 @@ class Server:
 
     def _progress(self) -> object:
         """Something that changes for as long as the server is busy starting."""
-        return _size(self.record.log) if self.record.log else None
+        if not self.record.log:
+            return None
+        with suppress(OSError):
+            return Path(self.record.log).stat().st_size
+        return 0
 
     def ending(self) -> str | None:
         """How the server ended, if we know that it has."""
@@ -160,9 +164,3 @@ class OwnServer(Server):
     def close(self) -> None:
         super().close()
         self._process.stop()
-
-
-def _size(path: str) -> int:
-    with suppress(OSError):
-        return Path(path).stat().st_size
-    return 0

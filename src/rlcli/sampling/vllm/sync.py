@@ -18,7 +18,6 @@ from rlcli.sampling.vllm.transfer import (
     ADAPTER_PREFIX,
     AdapterTransfer,
     FileTransfer,
-    FullTransfer,
     Weights,
     scratch_for,
     unload_adapter,
@@ -27,10 +26,10 @@ from rlcli.system.errors import RunError
 
 
 class WeightSync:
-    """What it has learned about the model lasts for the run. The rest begins anew with each server process."""
+    """The proofs last for the whole run. What `_attach` sets begins anew with each server process."""
 
     route: str  # For the user.
-    _full: FullTransfer
+    _full: FileTransfer | NcclTransfer
     _adapter: AdapterTransfer | None
 
     def __init__(self, connection: Connection, policy: GatheredPolicy) -> None:
@@ -50,8 +49,8 @@ class WeightSync:
         connection, policy = self._connection, self._policy.policy
         client, facts, use = connection.client, connection.facts, connection.use
         self._dtype: torch.dtype = getattr(torch, facts.dtype)
-        self._answers: list[Answer] | None = None  # To the latest probe.
-        self._base_held: list[Checksums] = []  # Under an adapter, where it must never change.
+        self._answers: list[Answer] | None = None  # The replicas' answers to the latest probe.
+        self._base_held: list[Checksums] = []  # Under an adapter the base weights must never change.
         self._base_is_stale = use.base_differs or not connection.has_original_weights
         sends_adapter = has_plain_adapter(policy.model, facts.max_lora_rank)
         # The engine's wire format changes between versions.
@@ -88,31 +87,34 @@ class WeightSync:
         sent: Checksums = {}
         self._send_all(lambda: self._weights(checksums=sent))
         is_proved = self._base_proof.judge(by_part(sent.items()), self._connection.checksums(), version)
-        reading = self._probe.read()
+        answers, gap = self._probe.read()
         # Running requests must never meet weights that were changed on purpose.
         may_challenge = self._connection.use.versions_in_flight == 1 or self._answers is None
-        if not is_proved and may_challenge and self._may_be_stale(reading.answers):
+        if not is_proved and may_challenge and self._may_be_stale(answers):
             self._send_all(lambda: self._weights(is_challenge=True))
             challenged = self._probe.answers()
             self._send_all(self._weights)
-            self._require_change(reading.answers, challenged, version)
+            self._require_change(answers, challenged, version)
             self._require_change(challenged, self._probe.answers(), version)
-        self._answers = reading.answers
-        return reading.gap
+        self._answers = answers
+        return gap
 
-    def _update_adapter(self, transfer: AdapterTransfer, version: int) -> float:
+    def _update_adapter(self, adapter: AdapterTransfer, version: int) -> float:
         connection = self._connection
         if self._base_is_stale:
             self._update_all(version)
             self._base_is_stale, self._answers = False, None
         connection.wake()
         if connection.sleeps:
-            self._check_base_survived(version)
+            base_held = connection.checksums()
+            if base_held and self._base_held and base_held != self._base_held:
+                raise proof.stale(version, "its base weights are not those that it fell asleep with")
+            self._base_held = base_held or self._base_held
 
         matrices = self._policy.adapter_weights(self._dtype)
-        name = transfer.send(matrices, version)
+        name = adapter.send(matrices, version)
         connection.target = connection.target | {"model": name}
-        reading = self._probe.read()  # First, as a request puts the adapter into the slot that the checksums read.
+        answers, gap = self._probe.read()  # First, as a request loads the adapter into the slot that checksums read.
         sent = by_part((key, checksum(matrix)) for key, matrix in matrices.items())
         held = connection.checksums(adapter=name)
         proof.check_adapter_is_applied(sent, held, version)
@@ -120,17 +122,11 @@ class WeightSync:
 
         # Checksums show that an adapter is loaded, and not that requests use it. This challenge costs little.
         should_differ = self._adapter_proof.has_changed or self._answers is None
-        if not is_proved or (should_differ and self._may_be_stale(reading.answers)):
-            with transfer.on_trial({key: proof.challenge(matrix) for key, matrix in matrices.items()}) as trial:
-                self._require_change(reading.answers, self._probe.answers(adapter=trial), version)
-        self._answers = reading.answers
-        return reading.gap
-
-    def _check_base_survived(self, version: int) -> None:
-        held = self._connection.checksums()
-        if held and self._base_held and held != self._base_held:
-            raise proof.stale(version, "its base weights are not those that it fell asleep with")
-        self._base_held = held or self._base_held
+        if not is_proved or (should_differ and self._may_be_stale(answers)):
+            with adapter.on_trial({key: proof.challenge(matrix) for key, matrix in matrices.items()}) as trial:
+                self._require_change(answers, self._probe.answers(adapter=trial), version)
+        self._answers = answers
+        return gap
 
     def _may_be_stale(self, answers: list[Answer]) -> bool:
         return self._answers is None or bool(proof.repeating(self._answers, answers))

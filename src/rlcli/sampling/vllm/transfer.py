@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
 from uuid import uuid4
 
 from safetensors.torch import save_file
@@ -79,12 +78,6 @@ def _save_adapter(matrices: Mapping[str, Tensor], folder: Path) -> None:
 
 def unload_adapter(client: VllmClient, name: str) -> None:
     client.post("/v1/unload_lora_adapter", {"lora_name": name})
-
-
-class FullTransfer(Protocol):
-    def send(self, weights: Weights) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class FileTransfer:
