@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from datasets import Features
 
 from rlcli.data.prompts import Media
-from rlcli.data.table import MAX_ROW_CHARACTERS, ROWS_PER_BATCH, BadRows, Record, check_size
+from rlcli.data.table import MAX_ROW_CHARACTERS, BadRows, Record, check_size
 from rlcli.system.errors import UserError
 
 FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
@@ -23,6 +23,7 @@ FORMATS |= {".parquet": "parquet", ".arrow": "arrow"}
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".pdf", ".png", ".jpg", ".jpeg", ".wav", ".mp3", ".mp4")
 DELIMITERS = ",;\t|"
+ROWS_PER_BATCH = 250
 _NOT_TEXT = re.compile("[\ud800-\udfff\x00]")
 _START_OF_ROW = re.compile(r"[^\s,\[\]\ufeff\x1a]")  # Files that were joined have a byte-order mark halfway.
 
@@ -46,7 +47,8 @@ def read_file(file: IO[bytes], path: Path, name: str, format_name: str | None) -
     stream = io.BufferedReader(pa.input_stream(file, compression=COMPRESSIONS.get(path.suffix)))
     head = stream.peek()
     if format_name == "arrow":
-        stream.read(8 * head.startswith(b"ARROW1"))  # Arrow's file format is its stream format after this mark.
+        if head.startswith(b"ARROW1"):  # Arrow's file format is its stream format after an 8-byte mark.
+            stream.read(8)
         batches = pa.ipc.open_stream(stream)
         return read_arrow(batches, batches.schema, name)
 
@@ -130,46 +132,6 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-def _delimiter(header: str, path: Path) -> str:
-    usual = "\t" if format_suffix(path) == ".tsv" else ","
-    sniffer = csv.Sniffer()
-    # A column's name may hold a comma or a semicolon too, so the most frequent one is preferred.
-    sniffer.preferred = sorted(usual + DELIMITERS, key=header.count, reverse=True)
-    with suppress(csv.Error):  # A file of one column has no delimiter to find.
-        return sniffer.sniff(header, DELIMITERS).delimiter
-    return usual
-
-
-def _csv_rows(lines: Iterator[str], delimiter: str, name: str) -> Iterator[tuple[str, list[str]]]:
-    """The origin and the cells of each row that is not blank."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines, copies = tee(line.removeprefix("\ufeff").removesuffix("\x1a") for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        start, cells = reader.line_num, None
-        try:
-            with suppress(csv.Error):
-                cells = next(reader)
-        except StopIteration:
-            return
-        origin, written = f"{name}:{start + 1}", "".join(islice(copies, reader.line_num - start))
-        check_size(len(written), origin)
-        if cells is None and delimiter == "\t" and reader.line_num == start + 1:  # Many TSV files quote nothing.
-            cells = written.split("\t")
-        if cells is None:
-            raise UserError(f'{origin}: a quote is left open, or stands alone in a quoted cell. Double it: "".')
-        is_excel_hint = start == 0 and re.fullmatch(r'"?sep=."?\n?', written)
-        if any(map(str.strip, cells)) and not is_excel_hint:
-            yield origin, [_trimmed(cell, written) for cell in cells]
-
-
-def _trimmed(cell: str, written: str) -> str:
-    """Spaces around a cell count only within quotes."""
-    if cell != cell.strip() and '"' + cell.replace('"', '""') + '"' in written:
-        return cell
-    return cell.strip()
-
-
 def _read_csv(rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
     """A column without a name, such as pandas' index, is left out. `Answer` is also known as `answer`."""
     header_origin, header = next(rows, ("", []))
@@ -188,3 +150,45 @@ def _read_csv(rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
         elif cells != header:  # Files that were joined repeat their header.
             yield Record(origin, {name: cells[place] for name, place in places.items()})
     bad_rows.raise_any()
+
+
+def _csv_rows(lines: Iterator[str], delimiter: str, name: str) -> Iterator[tuple[str, list[str]]]:
+    """The origin and the cells of each row that is not blank."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    # The reader does not say what was quoted, so a copy of the lines gives each row as it was written.
+    lines, copies = tee(line.removeprefix("\ufeff").removesuffix("\x1a") for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        start = reader.line_num
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = None
+        origin, written = f"{name}:{start + 1}", "".join(islice(copies, reader.line_num - start))
+        check_size(len(written), origin)
+        if cells is None and delimiter == "\t" and reader.line_num == start + 1:  # Many TSV files quote nothing.
+            cells = written.split("\t")
+        if cells is None:
+            raise UserError(f'{origin}: a quote is left open, or stands alone in a quoted cell. Double it: "".')
+        is_excel_hint = start == 0 and re.fullmatch(r'"?sep=."?\n?', written)
+        if any(map(str.strip, cells)) and not is_excel_hint:
+            yield origin, [_trimmed(cell, written) for cell in cells]
+
+
+def _trimmed(cell: str, written: str) -> str:
+    """Spaces around a cell count only within quotes."""
+    if cell != cell.strip() and '"' + cell.replace('"', '""') + '"' in written:
+        return cell
+    return cell.strip()
+
+
+def _delimiter(header: str, path: Path) -> str:
+    usual = "\t" if format_suffix(path) == ".tsv" else ","
+    sniffer = csv.Sniffer()
+    # A column's name may hold a comma or a semicolon too, so the most frequent one is preferred.
+    sniffer.preferred = sorted(usual + DELIMITERS, key=header.count, reverse=True)
+    with suppress(csv.Error):  # A file of one column has no delimiter to find.
+        return sniffer.sniff(header, DELIMITERS).delimiter
+    return usual

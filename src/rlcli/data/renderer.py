@@ -21,6 +21,7 @@ class Renderer:
         self.tokenizer = tokenizer
         self._template_kwargs = template_kwargs
         with_markers, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        # What the tokenizer puts before any text, which is usually BOS or nothing.
         self._prefix = with_markers[: with_markers.index(bare[0])] if bare else []
 
     @property
@@ -93,7 +94,7 @@ class CompletionDecoder:
 
     def text(self, ids: list[int]) -> str:
         """The completion without special tokens, up to and including its stop string."""
-        text = self._decode(ids, skip_special_tokens=True)
+        text = self.whole_text(ids)
         ends = [text.index(stop) + len(stop) for stop in self.stops if stop in text]
         return text[: min(ends, default=None)]
 

@@ -14,8 +14,8 @@ import datasets
 import httpx
 
 from rlcli.config.specs import DatasetSpec
-from rlcli.data.files import FORMATS, format_suffix, read_arrow, read_file
-from rlcli.data.table import ROWS_PER_BATCH, Record, Table
+from rlcli.data.files import FORMATS, ROWS_PER_BATCH, format_suffix, read_arrow, read_file
+from rlcli.data.table import Record, Table
 from rlcli.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -70,19 +70,6 @@ def _default_split(source: DatasetSpec, splits: Splits) -> str:
     if not source.is_for_evaluation:
         return "train"
     return next((name for name in ("test", "validation") if name in splits), "test")
-
-
-@contextmanager
-def _explaining(source: DatasetSpec) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # Arrow and the Hub each have exceptions of their own.
-        raise UserError(
-            f"`{source.key}`: cannot read `{source.path}`: {first_line(error.__cause__ or error)}. "
-            "Check the path and the format, or the Hub id and its `name`."
-        ) from None
 
 
 def _find_splits(source: DatasetSpec) -> Splits:
@@ -150,3 +137,17 @@ def _read_url(source: DatasetSpec) -> Iterator[Record]:
             file.writelines(response.raise_for_status().iter_bytes())
         file.seek(0)
         yield from read_file(file, Path(urlsplit(source.path).path), source.path, source.ds_type)
+
+
+@contextmanager
+def _explaining(source: DatasetSpec) -> Iterator[None]:
+    """The readers use this too, because a Table would take their OSError for a failure of its own file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # Arrow and the Hub each have exceptions of their own.
+        raise UserError(
+            f"`{source.key}`: cannot read `{source.path}`: {first_line(error.__cause__ or error)}. "
+            "Check the path and the format, or the Hub id and its `name`."
+        ) from None

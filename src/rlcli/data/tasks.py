@@ -89,43 +89,16 @@ def load_tasks(spec: DataSpec, renderer: Renderer, context_length: int | None) -
     assert training
     if evaluation:
         _warn_of_overlap(training, evaluation)
-    elif spec.val_set_size:  # This comes before long prompts leave, so that no limit changes which rows are held out.
+    elif spec.val_set_size:  # Split before dropping long prompts, so that no limit changes which rows are held out.
         training, evaluation = _hold_out(training, spec)
         evaluation_key = "val_set_size"
     if limit:
         training = _drop_too_long(training, "datasets", *limit)
-    if limit and evaluation:
-        evaluation = _drop_too_long(evaluation, evaluation_key, *limit)
+        if evaluation:
+            evaluation = _drop_too_long(evaluation, evaluation_key, *limit)
     if spec.sequence_len and training.lengths.max() + spec.max_completion_length > spec.sequence_len:
         log.warning("A prompt with its completion may exceed `sequence_len`, which limits only the prompt.")
     return training, evaluation
-
-
-def check_sources(spec: DataSpec, problems: Problems) -> None:
-    """Without a tokenizer, all that can be said of the data is whether it opens."""
-    for source in [*spec.datasets, *spec.test_datasets]:
-        with problems.collecting():
-            next(read_source(source))
-
-
-def warn_of_blanks(sets: Sequence[TaskSet], needed: Mapping[str, str]) -> None:
-    """`needed` maps a column to the name of the reward that requires it."""
-    sources = {table: source for tasks in sets for source, table in tasks.tables}
-    for table, source in sources.items():
-        for name, reward in needed.items():
-            place = f"`{name}`, which the reward `{reward}` needs,"
-            if name in table.columns:
-                blanks = (origin for origin, row in table.read(0, table.size) if _is_blank(row[name]))
-                if first := next(blanks, None):
-                    count = f"{1 + sum(1 for _ in blanks):,} of {table.size:,} rows"
-                    log.warning(f"{place} is empty in {count}. The first is {first}. Fill them in or remove them.")
-            elif any(name in other.columns for other in sources):
-                advice = "Rename the column, or have the reward return None for such rows."
-                log.warning(f"{place} is not in `{source.path}`, so there it is None. {advice}")
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, str | float | None) and not cell_text(value)
 
 
 class _Loader:
@@ -210,21 +183,6 @@ class _Loader:
             self._lengths.extend(map(len, self._renderer.encode(texts[start : start + step])))
 
 
-def _drop_too_long(tasks: TaskSet, key: str, limit: int, reason: str) -> TaskSet:
-    fits = tasks.lengths <= limit
-    if not fits.any():
-        raise UserError(
-            f"`{key}`: every prompt has {tasks.lengths.min()} tokens or more, but the limit is {limit} "
-            f"({reason}). Change the limit or shorten the prompts."
-        )
-    if not fits.all():
-        log.warning(
-            f"Dropped {(~fits).sum():,} of {len(tasks):,} prompts in `{key}` that have more than {limit} tokens "
-            f"({reason}). The first is {tasks[int(fits.argmin())].origin}."
-        )
-    return tasks.select(fits)
-
-
 def _warn_of_overlap(training: TaskSet, evaluation: TaskSet) -> None:
     paths = {source.path for source, _ in evaluation.tables}
     tables = [table for source, table in training.tables if source.path in paths]
@@ -244,3 +202,45 @@ def _hold_out(tasks: TaskSet, spec: DataSpec) -> tuple[TaskSet, TaskSet]:
         raise UserError(f"`val_set_size` holds out {count} of {len(tasks)} rows, leaving none to train on. Lower it.")
     is_held_out = np.random.default_rng(spec.seed).permutation(len(tasks)) < count
     return tasks.select(~is_held_out), tasks.select(is_held_out)
+
+
+def _drop_too_long(tasks: TaskSet, key: str, limit: int, reason: str) -> TaskSet:
+    fits = tasks.lengths <= limit
+    if not fits.any():
+        raise UserError(
+            f"`{key}`: every prompt has {tasks.lengths.min()} tokens or more, but the limit is {limit} "
+            f"({reason}). Change the limit or shorten the prompts."
+        )
+    if not fits.all():
+        log.warning(
+            f"Dropped {(~fits).sum():,} of {len(tasks):,} prompts in `{key}` that have more than {limit} tokens "
+            f"({reason}). The first is {tasks[int(fits.argmin())].origin}."
+        )
+    return tasks.select(fits)
+
+
+def check_sources(spec: DataSpec, problems: Problems) -> None:
+    """Without a tokenizer, all that can be said of the data is whether it opens."""
+    for source in [*spec.datasets, *spec.test_datasets]:
+        with problems.collecting():
+            next(read_source(source))
+
+
+def warn_of_blanks(sets: Sequence[TaskSet], needed: Mapping[str, str]) -> None:
+    """`needed` maps a column to the name of the reward that requires it."""
+    sources = {table: source for tasks in sets for source, table in tasks.tables}
+    for table, source in sources.items():
+        for name, reward in needed.items():
+            place = f"`{name}`, which the reward `{reward}` needs,"
+            if name in table.columns:
+                blanks = (origin for origin, row in table.read(0, table.size) if _is_blank(row[name]))
+                if first := next(blanks, None):
+                    count = f"{1 + sum(1 for _ in blanks):,} of {table.size:,} rows"
+                    log.warning(f"{place} is empty in {count}. The first is {first}. Fill them in or remove them.")
+            elif any(name in other.columns for other in sources):
+                advice = "Rename the column, or have the reward return None for such rows."
+                log.warning(f"{place} is not in `{source.path}`, so there it is None. {advice}")
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str | float | None) and not cell_text(value)

@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from trl import chat_template_utils as templates
@@ -25,25 +25,6 @@ To call one, write <tool_call>{{"name": "...", "arguments": {{...}}}}</tool_call
 Its result follows as <tool_response>...</tool_response>, and you go on from there."""
 
 
-class ToolFormat(Protocol):
-    renderer: Renderer
-    stops: list[str]
-
-    def parse(self, context: list[int], turn: list[int], decoder: CompletionDecoder) -> Message:
-        """The turn as an assistant's message, with `tool_calls` if it ends by making any."""
-
-    def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
-        """All tokens between the end of that turn and the start of the next."""
-
-
-def choose_format(tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> ToolFormat:
-    with suppress(ValueError):  # TRL cannot parse this template's calls.
-        if templates.supports_tool_calling(tokenizer):
-            return NativeFormat(tokenizer, schemas, variables)
-    log.info("The chat template has no tool format that TRL knows, so tools are offered and called in tags.")
-    return TagFormat(tokenizer, schemas, variables)
-
-
 class NativeFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> None:
         self.renderer = Renderer(tokenizer, variables | {"tools": schemas})
@@ -60,6 +41,7 @@ class NativeFormat:
         self._opening = re.escape(calls["open"]) if isinstance(calls.get("open"), str) else calls.get("open_pattern")
 
     def parse(self, context: list[int], turn: list[int], decoder: CompletionDecoder) -> Message:
+        """The turn as an assistant's message, with `tool_calls` if it ends by making any."""
         message: Message = {"role": "assistant", "content": decoder.text(turn)}
         if turn[-1] in decoder.end_ids:
             with suppress(LookupError, AttributeError, RecursionError):  # A model can write anything.
@@ -72,8 +54,9 @@ class NativeFormat:
         return message
 
     def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
-        """What the template adds to a made-up conversation for them. The real one is never rendered again."""
+        """All tokens between the end of the model's turn and the start of its next one."""
         results = [{key: _defused(value, self._markers) for key, value in message.items()} for message in messages]
+        # Take what the template adds to a made-up conversation, because the real one is never rendered again.
         call = _call({"name": results[0]["name"], "arguments": {}})
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
         start = self._render(before, add_generation_prompt=False).rstrip()  # The model stops before any line break.
@@ -97,15 +80,27 @@ class TagFormat:
         written = str(self._tokenizer.decode(turn, clean_up_tokenization_spaces=False))  # The tags may be special.
         message: Message = {"role": "assistant", "content": decoder.text(turn)}
         if found := re.match(r".*<tool_call>(.*?)</tool_call>", written, re.DOTALL):
-            call = None
+            function: dict[str, Any] = {}  # Anything but a JSON object is a malformed call.
             with suppress(ValueError, RecursionError):
-                call = json.loads(found[1])
-            message["tool_calls"] = [_call({"arguments": {}} | call if isinstance(call, dict) else {})]
+                if isinstance(call := json.loads(found[1]), dict):
+                    function = {"arguments": {}} | call
+            message["tool_calls"] = [_call(function)]
         return message
 
     def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
         results = (f"\n<tool_response>{_defused(m['content'], self._markers)}</tool_response>\n" for m in messages)
         return list(self._tokenizer.encode("".join(results), add_special_tokens=False, verbose=False))
+
+
+ToolFormat = NativeFormat | TagFormat
+
+
+def choose_format(tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> ToolFormat:
+    with suppress(ValueError):  # TRL cannot parse this template's calls.
+        if templates.supports_tool_calling(tokenizer):
+            return NativeFormat(tokenizer, schemas, variables)
+    log.info("The chat template has no tool format that TRL knows, so tools are offered and called in tags.")
+    return TagFormat(tokenizer, schemas, variables)
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:
