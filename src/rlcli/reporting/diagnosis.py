@@ -5,7 +5,6 @@ Everything is judged from the logged metrics, so that the console and the report
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median, stdev
 
@@ -13,7 +12,7 @@ from rlcli.config.specs import ReportSpec
 from rlcli.reporting.logs import History, Row, mean_of, values_of
 
 WINDOW = 10  # Steps that make a trend.
-SURE = 4  # Standard errors. Every step looks again, so two would cry wolf.
+SURE = 4  # Standard errors. The test is repeated at every step, so two would give false alarms.
 GROUPS_TO_VARY_IN = 32
 MAX_WITHOUT_SIGNAL, MAX_CUT_OFF, MAX_SIGNAL_LOST = 0.75, 0.5, 0.25
 LEAST_ENTROPY, MAX_KL = 0.05, 1.0  # Nats per token.
@@ -45,8 +44,6 @@ MESSAGES = {
     "earlier checkpoint, more varied data, a lower `learning_rate` or a higher `trl.beta`.",
 }
 
-Faults = Iterator[tuple[str, dict[str, object]]]  # A message's key, and its values.
-
 
 @dataclass
 class Finding:
@@ -73,23 +70,79 @@ class Diagnosis:
                 self.add_evaluation(evaluations[step])
 
     def add_step(self, row: Row) -> list[Finding]:
-        """What is new."""
+        """Returns the findings that are new."""
+        known = len(self.findings)
         self.history.steps.append(row)
-        checks = self._signal, self._each_reward, self._lengths, self._drift, self._conflicts
-        return [finding for check in checks for finding in self._record(row["step"], check(row))]
+        self._check_signal(row)
+        self._check_rewards(row)
+        self._check_lengths(row)
+        self._check_drift(row)
+        self._check_conflicts(row)
+        return list(self.findings.values())[known:]
 
     def add_evaluation(self, row: Row) -> list[Finding]:
+        earlier = [past for past in self.history.evaluations if past.get("reward") is not None]
         self.history.evaluations.append(row)
-        return self._record(row["step"], self._evaluation(row))
+        if not earlier or row.get("reward") is None or row.get("groups", 0) < FEWEST_EVALUATION_PROMPTS:
+            return []
+        known = len(self.findings)
+        best = max(earlier, key=lambda past: past["reward"])
+        if row["reward"] < best["reward"] - 3 * math.hypot(best.get("reward_sem") or 0, row.get("reward_sem") or 0):
+            contrast = ", while the training reward rises" if self._trend("reward") > 0 else ""
+            self._note(row, "evaluation", best=best["reward"], step=best["step"], now=row["reward"], contrast=contrast)
+        return list(self.findings.values())[known:]
 
-    def _record(self, step: int, faults: Faults) -> list[Finding]:
-        new = []
-        for kind, values in faults:
-            if (key := (kind, values.get("name"))) not in self.findings:
-                self.findings[key] = Finding(step, step, MESSAGES[kind].format(**values))
-                new.append(self.findings[key])
-            self.findings[key].last_step = step
-        return new
+    def _check_signal(self, row: Row) -> None:
+        shares = values_of(self.history.steps[-WINDOW:], "frac_reward_zero_std")
+        self._has_had_signal |= any(share < 1 for share in shares[-1:])
+        if shares and (not self._has_had_signal or (len(shares) == WINDOW and fmean(shares) >= MAX_WITHOUT_SIGNAL)):
+            how_many = f"only {1 - fmean(shares):.0%} of groups have" if min(shares) < 1 else "no group has"
+            self._note(row, "no signal", how_many=how_many)
+        if (row.get("sampler/signal_lost") or 0) > MAX_SIGNAL_LOST:
+            self._note(row, "signal lost", limit=MAX_SIGNAL_LOST)
+
+    def _check_rewards(self, row: Row) -> None:
+        for name, weight in self._weighted_rewards().items():
+            if row.get(f"rewards/{name}/missing_ratio") == 1:
+                self._note(row, "unscored", name=name)
+            elif row.get(f"rewards/{name}/frac_zero_std") != 1:
+                self._flat_groups[name] = -1
+            elif weight and self._flat_groups[name] >= 0:
+                self._flat_groups[name] += row["groups"]
+                if self._flat_groups[name] >= GROUPS_TO_VARY_IN:
+                    self._note(row, "flat", name=name, groups=self._flat_groups[name])
+
+    def _check_lengths(self, row: Row) -> None:
+        if self._masks_cut_off and row.get("completions/clipped_ratio") == 1:
+            self._note(row, "all masked")
+        cut_off = values_of(self.history.steps[-WINDOW:], "completions/clipped_ratio")
+        if len(cut_off) == WINDOW and min(cut_off) > MAX_CUT_OFF:
+            self._note(row, "cut off", share=fmean(cut_off))
+        start, now = self._start_and_now("completions/mean_length")
+        if now > 2 * start and (self._trend("reward") < 1 or self._trend("completions/clipped_ratio") > 0):
+            self._note(row, "length", start=start, now=now)
+
+    def _check_drift(self, row: Row) -> None:
+        start, now = self._start_and_now("entropy")
+        if now < min(LEAST_ENTROPY, start / 5):
+            self._note(row, "entropy", start=start, now=now)
+        kl = values_of(self.history.steps[-WINDOW:], "kl")
+        if len(kl) == WINDOW and median(kl) > MAX_KL:
+            self._note(row, "kl", now=median(kl))
+
+    def _check_conflicts(self, row: Row) -> None:
+        weights = self._weighted_rewards()
+        gains = {name: self._trend(f"rewards/{name}/mean") * (-1 if weights[name] < 0 else 1) for name in weights}
+        rising = [name for name in gains if gains[name] > 0 and weights[name]]
+        for name, gain in gains.items():
+            if rising and gain < 0:
+                start, now = self._start_and_now(f"rewards/{name}/mean")
+                self._note(row, "conflict", rising=rising[0], name=name, start=start, now=now)
+
+    def _note(self, row: Row, kind: str, **values: object) -> None:
+        """A fault that was found before keeps its first message."""
+        finding = Finding(row["step"], row["step"], MESSAGES[kind].format(**values))
+        self.findings.setdefault((kind, values.get("name")), finding).last_step = row["step"]
 
     def _weighted_rewards(self) -> dict[str, float]:
         weights = dict(enumerate(self._weights))
@@ -99,7 +152,9 @@ class Diagnosis:
         """Means over the first and the latest window, or NaN until there are two."""
         steps = self.history.steps
         start, now = mean_of(steps[:WINDOW], key), mean_of(steps[-WINDOW:], key)
-        return (math.nan, math.nan) if len(steps) < 2 * WINDOW or start is None or now is None else (start, now)
+        if len(steps) < 2 * WINDOW or start is None or now is None:
+            return math.nan, math.nan
+        return start, now
 
     def _trend(self, key: str) -> int:
         """1 or -1 if the latest window is surely above or below the first, and else 0."""
@@ -107,63 +162,6 @@ class Diagnosis:
         start, now = values_of(steps[:WINDOW], key), values_of(steps[-WINDOW:], key)
         if len(steps) < 2 * WINDOW or min(len(start), len(now)) < 2:
             return 0
-        change, error = fmean(now) - fmean(start), math.hypot(*(stdev(v) / math.sqrt(len(v)) for v in (start, now)))
+        change = fmean(now) - fmean(start)
+        error = math.hypot(stdev(start) / math.sqrt(len(start)), stdev(now) / math.sqrt(len(now)))
         return (change > SURE * error) - (change < -SURE * error)
-
-    def _signal(self, row: Row) -> Faults:
-        shares = values_of(self.history.steps[-WINDOW:], "frac_reward_zero_std")
-        self._has_had_signal |= any(share < 1 for share in shares[-1:])
-        if shares and (not self._has_had_signal or (len(shares) == WINDOW and fmean(shares) >= MAX_WITHOUT_SIGNAL)):
-            how_many = f"only {1 - fmean(shares):.0%} of groups have" if min(shares) < 1 else "no group has"
-            yield "no signal", {"how_many": how_many}
-        if (row.get("sampler/signal_lost") or 0) > MAX_SIGNAL_LOST:
-            yield "signal lost", {"limit": MAX_SIGNAL_LOST}
-
-    def _each_reward(self, row: Row) -> Faults:
-        for name, weight in self._weighted_rewards().items():
-            if row.get(f"rewards/{name}/missing_ratio") == 1:
-                yield "unscored", {"name": name}
-            elif row.get(f"rewards/{name}/frac_zero_std") != 1:
-                self._flat_groups[name] = -1
-            elif weight and self._flat_groups[name] >= 0:
-                self._flat_groups[name] += row["groups"]
-                if self._flat_groups[name] >= GROUPS_TO_VARY_IN:
-                    yield "flat", {"name": name, "groups": self._flat_groups[name]}
-
-    def _lengths(self, row: Row) -> Faults:
-        if self._masks_cut_off and row.get("completions/clipped_ratio") == 1:
-            yield "all masked", {}
-        cut_off = values_of(self.history.steps[-WINDOW:], "completions/clipped_ratio")
-        if len(cut_off) == WINDOW and min(cut_off) > MAX_CUT_OFF:
-            yield "cut off", {"share": fmean(cut_off)}
-        start, now = self._start_and_now("completions/mean_length")
-        if now > 2 * start and (self._trend("reward") < 1 or self._trend("completions/clipped_ratio") > 0):
-            yield "length", {"start": start, "now": now}
-
-    def _drift(self, row: Row) -> Faults:
-        start, now = self._start_and_now("entropy")
-        if now < min(LEAST_ENTROPY, start / 5):
-            yield "entropy", {"start": start, "now": now}
-        kl = values_of(self.history.steps[-WINDOW:], "kl")
-        if len(kl) == WINDOW and median(kl) > MAX_KL:
-            yield "kl", {"now": median(kl)}
-
-    def _conflicts(self, row: Row) -> Faults:
-        weights = self._weighted_rewards()
-        gains = {name: self._trend(f"rewards/{name}/mean") * (-1 if weights[name] < 0 else 1) for name in weights}
-        rising = [name for name in gains if gains[name] > 0 and weights[name]]
-        for name in (name for name in gains if gains[name] < 0 and rising):
-            start, now = self._start_and_now(f"rewards/{name}/mean")
-            yield "conflict", {"rising": rising[0], "name": name, "start": start, "now": now}
-
-    def _evaluation(self, row: Row) -> Faults:
-        earlier = [past for past in self.history.evaluations[:-1] if past.get("reward") is not None]
-        if not earlier or row.get("reward") is None or row.get("groups", 0) < FEWEST_EVALUATION_PROMPTS:
-            return
-        best = max(earlier, key=lambda past: past["reward"])
-        if row["reward"] < best["reward"] - 3 * math.hypot(best.get("reward_sem") or 0, row.get("reward_sem") or 0):
-            contrast = ", while the training reward rises" if self._trend("reward") > 0 else ""
-            yield (
-                "evaluation",
-                {"best": best["reward"], "step": best["step"], "now": row["reward"], "contrast": contrast},
-            )

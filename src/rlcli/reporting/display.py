@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from statistics import fmean
 
@@ -31,10 +31,8 @@ class Display:
         self._bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("", total=steps)
 
-    @contextmanager
-    def live(self) -> Iterator[None]:
-        with self._bar if self._console.is_terminal else nullcontext():
-            yield
+    def live(self) -> AbstractContextManager[object]:
+        return self._bar if self._console.is_terminal else nullcontext()
 
     def say(self, text: str) -> None:
         say(self._console, text)
@@ -49,7 +47,7 @@ class Display:
                 _rewards(metrics),
                 f"no signal {metrics['frac_reward_zero_std']:4.0%}",
                 f"grad norm {_shown(metrics['grad_norm'])}",
-                f"KL {'off' if metrics['kl'] is None else format(metrics['kl'], '.4f')}",
+                f"KL {_shown(metrics['kl'], '.4f', missing='off')}",
                 f"loss {_shown(metrics['loss'], ' .3f')}",
                 f"{metrics['tokens_per_second']:.0f} tokens/s",
                 left,
@@ -76,10 +74,9 @@ class Display:
         total = ["total reward", *(_shown(s["reward"]) for s in scores)]
         tokens = ["tokens", *(_shown(s["completions/mean_length"], ".1f") for s in scores)]
         show_table(self._console, ["held-out", *evaluations], [*means, total, tokens])
-        same_prompt = zip(*(batch.groups[:EXAMPLES_IN_SUMMARY] for batch in evaluations.values()), strict=True)
-        rows = [
-            [_question(groups[0].task), *(_on_one_line(g.episodes[0].text) for g in groups)] for groups in same_prompt
-        ]
+        rows = []
+        for groups in zip(*(batch.groups[:EXAMPLES_IN_SUMMARY] for batch in evaluations.values()), strict=True):
+            rows.append([_question(groups[0].task), *(_on_one_line(group.episodes[0].text) for group in groups)])
         show_table(self._console, ["prompt", *evaluations], rows)
 
     def influence(self, history: History) -> None:
@@ -93,15 +90,12 @@ class Display:
 @contextmanager
 def without_library_bars(console: Console) -> Iterator[None]:
     """Keep logs to plain lines. A terminal keeps the bars, since a download can take minutes."""
-    switches = [library.utils.logging for library in (datasets, transformers)] if not console.is_terminal else []
-    enabled = [switch for switch in switches if switch.is_progress_bar_enabled()]
-    for switch in enabled:
-        switch.disable_progress_bar()
-    try:
+    with ExitStack() as restore:
+        for switch in (datasets.utils.logging, transformers.utils.logging):
+            if not console.is_terminal and switch.is_progress_bar_enabled():
+                switch.disable_progress_bar()
+                restore.callback(switch.enable_progress_bar)
         yield
-    finally:
-        for switch in enabled:
-            switch.enable_progress_bar()
 
 
 def silence_this_process() -> None:
@@ -116,8 +110,8 @@ def _rewards(metrics: Metrics) -> str:
     return f"reward {_shown(metrics['reward'])} ({each})"
 
 
-def _shown(value: float | None, style: str = ".3f") -> str:
-    return "-" if value is None else format(value, style)
+def _shown(value: float | None, style: str = ".3f", missing: str = "-") -> str:
+    return missing if value is None else format(value, style)
 
 
 def _question(task: Task) -> str:

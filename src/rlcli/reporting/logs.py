@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from rlcli.reporting.metrics import reward_means
 from rlcli.system.errors import RunError
 from rlcli.system.secrets import hide_in_text
-from rlcli.types import Batch, TokenSequence
+from rlcli.types import Batch
 
 METRICS, ROLLOUTS, EVALUATIONS = "metrics.jsonl", "rollouts.jsonl", "eval.jsonl"
 RESOLVED_CONFIG, REPORT = "config.resolved.yaml", "report.html"
@@ -41,15 +41,17 @@ def _as_json(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, Mapping):
         return {key: _as_json(item) for key, item in value.items()}
-    if isinstance(value, list) and value and not isinstance(value[0], int):  # Token ids need no look.
+    if isinstance(value, list) and value and not isinstance(value[0], int):  # Lists of token ids are skipped.
         return list(map(_as_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
     for number, group in enumerate(batch.groups):
         for episode in group.episodes:
-            first, *later = episode.sequences
+            first = episode.sequences[0]
             row = {
                 "step": step,
                 "group": number,
@@ -66,15 +68,14 @@ def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
             }
             if episode.messages:
                 row |= {"loss_mask": first.loss_mask, "messages": episode.messages}
-            if later:
-                row["sequences"] = list(map(_sequence_row, [first, *later]))
+            if len(episode.sequences) > 1:
+                row["sequences"] = [
+                    {"prompt_ids": sequence.prompt.ids, "completion_ids": sequence.ids, "loss_mask": sequence.loss_mask}
+                    for sequence in episode.sequences
+                ]
             if episode.extra:
                 row["extra"] = episode.extra
             yield row
-
-
-def _sequence_row(sequence: TokenSequence) -> Row:
-    return {"prompt_ids": sequence.prompt.ids, "completion_ids": sequence.ids, "loss_mask": sequence.loss_mask}
 
 
 @dataclass
@@ -98,6 +99,15 @@ class History:
         return {name: share for name, share in shares.items() if share is not None}
 
 
+def _rows(log: Path) -> Iterator[Row]:
+    """A run that is writing, or was killed, may have left half a line."""
+    with suppress(FileNotFoundError), log.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, RecursionError):
+                if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                    yield row
+
+
 def values_of(rows: Iterable[Row], key: str) -> list[float]:
     return [value for row in rows if is_number(value := row.get(key))]
 
@@ -109,12 +119,3 @@ def mean_of(rows: Iterable[Row], key: str) -> float | None:
 
 def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _rows(log: Path) -> Iterator[Row]:
-    """A run that is writing, or was killed, may have left half a line."""
-    with suppress(FileNotFoundError), log.open("rb") as file:
-        for line in file:
-            with suppress(ValueError, RecursionError):
-                if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
-                    yield row

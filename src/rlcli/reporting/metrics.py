@@ -20,17 +20,15 @@ def batch_metrics(batch: Batch) -> Metrics:
     """Dropped groups count too, so that filtering does not bend the curves."""
     episodes = [episode for group in batch.sampled for episode in group.episodes]
     metrics: Metrics = {"groups": len(batch.sampled)}
-    metrics["reward"], metrics["reward_std"] = _mean_and_std(episode.total_reward for episode in episodes)
-    metrics["reward_sem"] = _standard_error(
-        [[episode.total_reward for episode in group.episodes] for group in batch.sampled]
-    )
+    totals = [[episode.total_reward for episode in group.episodes] for group in batch.sampled]
+    metrics["reward"], metrics["reward_std"], metrics["reward_sem"] = _statistics(_without_missing(totals))
     for name in episodes[0].rewards:
-        values = [episode.rewards[name] for episode in episodes]
-        metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(values)
-        metrics[f"rewards/{name}/missing_ratio"] = fmean(value is None for value in values)
-        by_group = [[episode.rewards[name] for episode in group.episodes] for group in batch.sampled]
-        metrics[f"rewards/{name}/sem"] = _standard_error(by_group)
-        metrics[f"rewards/{name}/frac_zero_std"] = fmean(len(set(scores) - {None}) < 2 for scores in by_group)
+        key = f"rewards/{name}"
+        scores = _without_missing([episode.rewards[name] for episode in group.episodes] for group in batch.sampled)
+        metrics[f"{key}/mean"], metrics[f"{key}/std"], standard_error = _statistics(scores)
+        metrics[f"{key}/missing_ratio"] = fmean(episode.rewards[name] is None for episode in episodes)
+        metrics[f"{key}/sem"] = standard_error
+        metrics[f"{key}/frac_zero_std"] = fmean(len(set(group)) < 2 for group in scores)
     lengths = [episode.sampled_length for episode in episodes]
     metrics |= {
         "completions/mean_length": fmean(lengths),
@@ -41,6 +39,21 @@ def batch_metrics(batch: Batch) -> Metrics:
     # A reward's `log_metric` must not replace one of the above.
     others = _observed(batch) | batch.metrics
     return metrics | {name: value for name, value in others.items() if name not in (*metrics, "step")}
+
+
+def _without_missing(by_group: Iterable[list[float | None]]) -> Scores:
+    return [[score for score in scores if score is not None] for scores in by_group]
+
+
+def _statistics(scores: Scores) -> tuple[float | None, float | None, float | None]:
+    """The mean, the standard deviation and the mean's standard error."""
+    values = [score for group in scores for score in group]
+    # The completions of one prompt are not independent, so the standard error is taken over prompts.
+    means = [fmean(group) for group in scores if group]
+    mean = fmean(values) if values else None
+    deviation = stdev(values) if len(values) > 1 else None
+    standard_error = stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
+    return mean, deviation, standard_error
 
 
 def _observed(batch: Batch) -> Metrics:
@@ -70,26 +83,33 @@ def reward_means(metrics: Metrics) -> Metrics:
     return {key.removeprefix("rewards/").removesuffix("/mean"): metrics[key] for key in keys}
 
 
-def _standard_error(by_group: list[list[float | None]]) -> float | None:
-    """Of the mean. The completions of one prompt are not independent, so prompts are what counts."""
-    means = [mean for scores in by_group if (mean := _mean_and_std(scores)[0]) is not None]
-    return stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
+def summarise(batch: Batch, threshold: float) -> dict[str, dict[str, Any]]:
+    samples = len(batch.groups[0].episodes)
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    summary = {}
+    for name, scores in _scores_by_reward(batch).items():
+        pass_rates = {k: pass_at(k, scores, threshold) for k in sizes if name != TOTAL}
+        summary[name] = estimate([fmean(group) for group in scores if group]) | {"pass_at": pass_rates}
+    return summary
 
 
-def _mean_and_std(values: Iterable[float | None]) -> tuple[float | None, float | None]:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None, stdev(present) if len(present) > 1 else None
+def difference(batch: Batch, base: Batch) -> dict[str, dict[str, Any]]:
+    """The difference is taken prompt by prompt, which cancels how hard each prompt is."""
+    ours, theirs = _scores_by_reward(batch), _scores_by_reward(base)
+    return {
+        name: estimate([fmean(a) - fmean(b) for a, b in zip(ours[name], theirs[name], strict=True) if a and b])
+        for name in ours
+    }
 
 
-def scores_by_reward(batch: Batch) -> dict[str, Scores]:
-    def collect(name: str) -> Scores:
-        values = [[e.rewards.get(name, e.total_reward) for e in group.episodes] for group in batch.groups]
-        return [[value for value in some if value is not None] for some in values]
-
+def _scores_by_reward(batch: Batch) -> dict[str, Scores]:
     names = list(batch.episodes[0].rewards)
     if len(names) > 1:
         names.append(TOTAL)
-    return {name: collect(name) for name in names}
+    return {
+        name: _without_missing([e.rewards.get(name, e.total_reward) for e in group.episodes] for group in batch.groups)
+        for name in names
+    }
 
 
 def estimate(values: Sequence[float]) -> dict[str, Any]:
@@ -105,22 +125,3 @@ def pass_at(k: int, scores: Scores, threshold: float) -> float | None:
     """The chance that one of k samples passes, without bias (Chen et al., arXiv 2107.03374)."""
     failures = [(sum(score < threshold for score in some), len(some)) for some in scores if len(some) >= k]
     return fmean(1 - math.comb(failed, k) / math.comb(count, k) for failed, count in failures) if failures else None
-
-
-def summarise(batch: Batch, threshold: float) -> dict[str, dict[str, Any]]:
-    samples = len(batch.groups[0].episodes)
-    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    return {
-        name: estimate([fmean(some) for some in scores if some])
-        | {"pass_at": {} if name == TOTAL else {k: pass_at(k, scores, threshold) for k in sizes}}
-        for name, scores in scores_by_reward(batch).items()
-    }
-
-
-def difference(batch: Batch, base: Batch) -> dict[str, dict[str, Any]]:
-    """Prompt by prompt, which cancels how hard each is."""
-    ours, theirs = scores_by_reward(batch), scores_by_reward(base)
-    return {
-        name: estimate([fmean(a) - fmean(b) for a, b in zip(ours[name], theirs[name], strict=True) if a and b])
-        for name in ours
-    }

@@ -1,6 +1,7 @@
 """The result's README.md. It may be pushed to the Hub, so it holds no local path and no prompt."""
 
 import html
+import re
 from pathlib import Path
 
 import yaml
@@ -19,22 +20,23 @@ def write_model_card(folder: Path, spec: ReportSpec, history: History) -> bool:
     card = folder / CARD
     if card.exists() and MARK.encode() not in card.read_bytes():
         return False
-    algorithm, base = spec.algorithm, spec.base_model
-    about = {"library_name": "peft" if spec.adapter else "transformers", "pipeline_tag": "text-generation"}
+    library, kind, shown = "transformers", "A fine-tune of", SETTINGS
+    if spec.adapter:
+        library, kind, shown = "peft", "A LoRA adapter for", SETTINGS | {"lora_r", "lora_alpha"}
+    about = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["rlcli", spec.algorithm.lower()]}
+    base = spec.base_model
     if spec.is_model_local:
         base = Path(base).name
     else:
         about["base_model"] = base
-    tags = {"tags": ["rlcli", algorithm.lower()]}
-    shown = SETTINGS | {"lora_r", "lora_alpha"} if spec.adapter else SETTINGS
     settings = {key: value for key, value in spec.settings.items() if key in shown}
     settings["trl"] = {key: value for key, value in spec.settings["trl"].items() if key in TRL_SETTINGS}
     if objective := spec.changed_settings.get("objective"):
         settings["objective"] = objective
     card.write_text(
-        f"---\n{yaml.safe_dump(about | tags)}---\n{MARK}\n\n"
-        f"# {_escaped(base)}, trained with {algorithm}\n\n"
-        f"{'A LoRA adapter for' if spec.adapter else 'A fine-tune of'} {_escaped(base)}, made with rlcli.\n\n"
+        f"---\n{yaml.safe_dump(about)}---\n{MARK}\n\n"
+        f"# {_escaped(base)}, trained with {spec.algorithm}\n\n"
+        f"{kind} {_escaped(base)}, made with rlcli.\n\n"
         f"## Results\n\n{_results(history)}\n\n"
         f"## Settings\n\n```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```\n",
         encoding="utf-8",
@@ -55,4 +57,4 @@ def _results(history: History) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(f"\\{c}" if c in "|[]*`\\" else c for c in html.escape(" ".join(text.split())))
+    return re.sub(r"[|\[\]*`\\]", r"\\\g<0>", html.escape(" ".join(text.split())))

@@ -75,7 +75,7 @@ def _plan(plan: dict[str, Any]) -> Iterator[str]:
 
 
 def device_lines(plan: dict[str, Any]) -> Iterator[str]:
-    """What the planner chose, and a bar for each phase on each run of like GPUs."""
+    """What the planner chose, and a bar for each phase on each GPU. Neighbours that are alike share one."""
     checkpointing = "with" if plan["gradient_checkpointing"] else "without"
     yield f"update: rows of up to {plan['pack_length']:,} tokens, {checkpointing} gradient checkpointing"
     if (server := plan["vllm"]) and server["gpus"]:
@@ -90,8 +90,10 @@ def device_lines(plan: dict[str, Any]) -> Iterator[str]:
         yield f"weight sync: {plan['weight_sync']}"
     for _, alike in groupby(plan["gpus"], key=lambda gpu: gpu | {"name": ""}):
         first, *others = alike
-        names = f"GPUs {first['name']} to {others[-1]['name']}" if others else f"GPU {first['name']}"
-        yield f"{names}, {_gigabytes(first['total_bytes'])} GB{' each' if others else ''}:"
+        if others:
+            yield f"GPUs {first['name']} to {others[-1]['name']}, {_gigabytes(first['total_bytes'])} GB each:"
+        else:
+            yield f"GPU {first['name']}, {_gigabytes(first['total_bytes'])} GB:"
         for phase in ("sampling", "update"):
             yield f"  {phase:<9}{_bar(first[phase], first['total_bytes'])}"
 

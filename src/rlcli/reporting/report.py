@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,15 +44,15 @@ def write_report(runs: Sequence[ReportedRun], output: Path) -> None:
         raise UserError(f"--output: {output} exists, and is no HTML file. Name one that ends in .html.")
     names = _names([run.folder for run in runs])
     pages = [_page_data(run, name, ROLLOUT_BYTES // len(runs)) for run, name in zip(runs, names, strict=True)]
-    style, script = (PAGE.joinpath(f"report.{kind}").read_bytes() for kind in ("css", "js"))
-    head, rest = (PAGE / "report.html").read_bytes().split(b"<!-- style -->")
-    body, tail = rest.split(b"<!-- scripts -->")
-    data = b'<script id="data" type="application/json">' + as_script_data(pages) + b"</script>"
-    scripts = (b"<script>" + code + b"</script>" for code in (get_plotlyjs().encode(), script))
+    style, script = (PAGE / "report.css").read_bytes(), (PAGE / "report.js").read_bytes()
+    scripts = b'<script id="data" type="application/json">%b</script>' % _as_script_data(pages)
+    scripts += b"<script>%b</script><script>%b</script>" % (get_plotlyjs().encode(), script)
+    page = (PAGE / "report.html").read_bytes()
+    page = page.replace(b"<!-- style -->", b"<style>%b</style>" % style).replace(b"<!-- scripts -->", scripts)
     draft = output.with_name(f".{output.name}.partial")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(b"".join([head, b"<style>", style, b"</style>", body, data, *scripts, tail]))
+        draft.write_bytes(page)
         draft.replace(output)
     except OSError as error:
         with suppress(OSError):
@@ -61,7 +61,7 @@ def write_report(runs: Sequence[ReportedRun], output: Path) -> None:
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """As short as tells the runs apart."""
+    """The folders' names, or their paths from a common parent if two have the same name."""
     paths = [folder.resolve() for folder in folders]
     if len({path.name for path in paths}) == len(set(paths)):
         return [path.name for path in paths]
@@ -71,37 +71,40 @@ def _names(folders: Sequence[Path]) -> list[str]:
 def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
     folder, spec, history = run.folder, run.spec, History.read(run.folder)
     step = max((row["step"] for row in history.steps), default=0)
-    planned = spec.settings["max_steps"] if spec else None
+    config = _config_data(spec)
     state = "running" if run.is_running else "stopped"
+    if step == config["planned"]:
+        state = "finished"
     keys = [*CURVES, *(f"rewards/{reward}/mean" for reward in history.reward_names)]
     per_point = math.ceil(len(history.steps) / MAX_POINTS) or 1
     return {
         "name": name,
-        "state": "finished" if step == planned else state,
+        "state": state,
         "step": step,
-        "planned": planned,
-        "about": _about(spec) if spec else "",
-        "settings": _settings(spec.changed_settings) if spec else [],
+        **config,
         "rewards": history.reward_names,
-        "weights": spec.weights if spec else [],
         "influence": list(history.influence().items()),
         "ranked_differently": mean_of(history.steps, "frac_ranked_differently"),
         "findings": [asdict(finding) for finding in Diagnosis(spec, history).findings.values()],
         "steps_per_point": per_point,
         "training": _curves(history.steps, keys, per_point),
         "evaluation": _curves(history.evaluations, keys, 1),
-        "rollouts": asdict(read_excerpts(folder / ROLLOUTS, budget)),
+        "rollouts": _read_excerpts(folder / ROLLOUTS, budget),
     }
 
 
-def _about(spec: ReportSpec) -> str:
-    step = f"{spec.settings['prompts_per_step']} prompts x {spec.settings['trl']['num_generations']} completions"
-    return " · ".join([spec.base_model, spec.algorithm, spec.tuning, step])
-
-
-def _settings(settings: dict[str, Any]) -> list[list[str]]:
-    flat = {f"{key}.{k}": v for key, value in settings.items() if isinstance(value, dict) for k, v in value.items()}
-    return [[key, str(value)] for key, value in (settings | flat).items() if not isinstance(value, dict)]
+def _config_data(spec: ReportSpec | None) -> dict[str, Any]:
+    if spec is None:
+        return {"planned": None, "about": "", "settings": [], "weights": []}
+    batch = f"{spec.settings['prompts_per_step']} prompts x {spec.settings['trl']['num_generations']} completions"
+    changed = spec.changed_settings
+    nested = {f"{key}.{k}": v for key, value in changed.items() if isinstance(value, dict) for k, v in value.items()}
+    return {
+        "planned": spec.settings["max_steps"],
+        "about": " · ".join([spec.base_model, spec.algorithm, spec.tuning, batch]),
+        "settings": [[key, str(value)] for key, value in (changed | nested).items() if not isinstance(value, dict)],
+        "weights": spec.weights,
+    }
 
 
 def _curves(rows: list[Row], keys: list[str], per_point: int) -> dict[str, list[float | None]]:
@@ -114,43 +117,34 @@ def _curves(rows: list[Row], keys: list[str], per_point: int) -> dict[str, list[
     return curves
 
 
-@dataclass
-class Excerpts:
-    groups: list[dict[str, Any]] = field(default_factory=list)
-    total_rollouts: int = 0
-
-
-def read_excerpts(log: Path, budget: int) -> Excerpts:
+def _read_excerpts(log: Path, budget: int) -> dict[str, Any]:
     """Whole groups, of up to `budget` bytes on the page."""
-    excerpts = Excerpts()
-    spans: dict[Place, list[int]] = {}
+    groups, total_rollouts, position = [], 0, 0
+    starts: dict[Place, int] = {}
+    ends: dict[Place, int] = {}
     with suppress(FileNotFoundError), log.open("rb") as file:
-        position = 0
         for line in file:
             if line.endswith(b"\n") and (found := _PLACE.match(line)):
-                spans.setdefault((int(found[1]), int(found[2])), [position, 0])[1] = position + len(line)
-                excerpts.total_rollouts += 1
+                place = int(found[1]), int(found[2])
+                starts.setdefault(place, position)
+                ends[place] = position + len(line)
+                total_rollouts += 1
             position += len(line)
-        for start, end in map(spans.__getitem__, _by_priority(list(spans))):
-            file.seek(start)
-            if group := _group(file.read(end - start)):
-                budget -= len(as_script_data(group))
+        for place in _by_priority(list(starts)):
+            file.seek(starts[place])
+            if group := _group(file.read(ends[place] - starts[place])):
+                budget -= len(_as_script_data(group))
                 if budget < 0:
                     break
-                excerpts.groups.append(group)
-    excerpts.groups.sort(key=lambda group: (group["step"], group["group"]))
-    return excerpts
-
-
-def as_script_data(value: Any) -> bytes:
-    """JSON in which no text can close the script element that holds it."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    return text.replace("<", "\\u003c").encode(errors="replace")
+                groups.append(group)
+    groups.sort(key=lambda group: (group["step"], group["group"]))
+    return {"groups": groups, "total_rollouts": total_rollouts}
 
 
 def _by_priority(places: list[Place]) -> list[Place]:
-    """Each step's first group before any second one, for steps that halve the run ever more finely."""
+    """Spreads the excerpts over the run. Of each SPREAD_STEPS steps, all first groups come before any second one."""
     steps = sorted({step for step, _ in places})
+    # After the last step, bit-reversed order gives the start, the middle, the quarters and so on.
     indices = sorted(range(len(steps) - 1), key=lambda index: f"{index:032b}"[::-1])
     rank = {step: number for number, step in enumerate([*steps[-1:], *(steps[index] for index in indices)])}
     return sorted(places, key=lambda place: (rank[place[0]] // SPREAD_STEPS, place[1], rank[place[0]]))
@@ -160,10 +154,12 @@ def _group(lines: bytes) -> dict[str, Any] | None:
     try:
         rows = [json.loads(line) for line in lines.splitlines()]
         prompt = rows[0]["prompt"]
+        if not isinstance(prompt, list):
+            prompt = [{"role": "prompt", "content": prompt}]
         return {
             "step": rows[0]["step"],
             "group": rows[0]["group"],
-            "prompt": list(_turns(prompt if isinstance(prompt, list) else [{"role": "prompt", "content": prompt}])),
+            "prompt": list(_turns(prompt)),
             "rollouts": list(map(_rollout, rows)),
         }
     except (ValueError, LookupError, TypeError, AttributeError):  # A damaged line costs only its group.
@@ -185,7 +181,9 @@ def _turns(messages: list[dict[str, Any]]) -> Iterator[list[str]]:
     """Pairs of a role and a text."""
     for message in messages:
         text = "\n".join(str(part) for key in ("reasoning_content", "content") if (part := message.get(key)))
-        calls = [] if "<tool_call>" in text else message.get("tool_calls") or []
+        calls = message.get("tool_calls") or []
+        if "<tool_call>" in text:  # The text shows the call already.
+            calls = []
         if text or not calls:
             yield [str(message["role"]), _shortened(text)]
         for call in calls:
@@ -194,3 +192,9 @@ def _turns(messages: list[dict[str, Any]]) -> Iterator[list[str]]:
 
 def _shortened(text: str) -> str:
     return shortened(text, LONGEST_TEXT, f"\n[{len(text) - LONGEST_TEXT:,} characters are only in rollouts.jsonl]\n")
+
+
+def _as_script_data(value: Any) -> bytes:
+    """JSON in which no text can close the script element that holds it."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    return text.replace("<", "\\u003c").encode(errors="replace")

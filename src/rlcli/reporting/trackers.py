@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 from uuid import uuid4
 
 from rlcli.config.specs import ReportSpec
@@ -14,12 +14,6 @@ from rlcli.system.errors import first_line
 log = logging.getLogger(__name__)
 
 Section = Literal["train", "eval"]
-
-
-class Tracker(Protocol):
-    def log(self, section: Section, step: int, values: dict[str, float]) -> None: ...
-
-    def close(self, has_failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -32,20 +26,20 @@ class TensorBoard:
             events.unlink()
         self._writer = SummaryWriter(folder / Path(TENSORBOARD_EVENTS).parent, flush_secs=10, filename_suffix=".rlcli")
         for row in history.steps:
-            self.log("train", row["step"], _numbers(row))
+            self.log("train", row)
         for row in history.evaluations:
-            self.log("eval", row["step"], _numbers(row))
+            self.log("eval", row)
 
-    def log(self, section: Section, step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(f"{section}/{name}", value, step)
+    def log(self, section: Section, row: Row) -> None:
+        for name, value in _scalars(section, row).items():
+            self._writer.add_scalar(name, value, row["step"])
 
     def close(self, has_failed: bool) -> None:
         self._writer.close()
 
 
 class WeightsAndBiases:
-    """Its own step may only grow, but a resumed run goes back. So charts are drawn over ours."""
+    """W&B's own step may only grow, but a resumed run goes back, so the charts use STEP as their x-axis."""
 
     STEP = "train/global_step"
 
@@ -68,8 +62,8 @@ class WeightsAndBiases:
         )
         self._run.define_metric("*", step_metric=self.STEP)
 
-    def log(self, section: Section, step: int, values: dict[str, float]) -> None:
-        self._run.log({f"{section}/{name}": value for name, value in values.items()} | {self.STEP: step})
+    def log(self, section: Section, row: Row) -> None:
+        self._run.log(_scalars(section, row) | {self.STEP: row["step"]})
 
     def close(self, has_failed: bool) -> None:
         self._run.finish(exit_code=int(has_failed))
@@ -77,7 +71,7 @@ class WeightsAndBiases:
 
 class Trackers:
     def __init__(self, folder: Path, spec: ReportSpec, history: History) -> None:
-        self._trackers: dict[str, Tracker] = {}
+        self._trackers: dict[str, TensorBoard | WeightsAndBiases] = {}
         if spec.use_tensorboard:
             with self._guarding("tensorboard"):
                 self._trackers["tensorboard"] = TensorBoard(folder, history)
@@ -88,7 +82,7 @@ class Trackers:
     def log(self, section: Section, row: Row) -> None:
         for name, tracker in list(self._trackers.items()):
             with self._guarding(name):
-                tracker.log(section, row["step"], _numbers(row))
+                tracker.log(section, row)
 
     def close(self, has_failed: bool) -> None:
         for name in list(self._trackers):
@@ -105,5 +99,5 @@ class Trackers:
             log.warning(f"Going on without {name}: {first_line(error)}.{advice} metrics.jsonl has every value.")
 
 
-def _numbers(row: Row) -> dict[str, float]:
-    return {name: value for name, value in row.items() if name != "step" and is_number(value)}
+def _scalars(section: Section, row: Row) -> dict[str, float]:
+    return {f"{section}/{name}": value for name, value in row.items() if name != "step" and is_number(value)}
