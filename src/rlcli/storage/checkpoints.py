@@ -23,10 +23,8 @@ from rlcli.system.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 
-
 FORMAT = 2
 STATE_FILE, LOOP_FILE = "state.json", "loop.json"
-
 
 # Settings that say where and how a run is carried out, and not what it learns.
 PRACTICAL = (
@@ -81,7 +79,7 @@ class Checkpointer:
     started_at: datetime
 
     def save(self, step: int, stream: dict[str, Any], beta: float) -> Path:
-        """It is written under a hidden name, and gets its own once all of it is on the disk."""
+        """The checkpoint is written under a hidden name, and renamed once all of it is on the disk."""
         folder = self.output.folder
         path, draft = folder / f"checkpoint-{step}", folder / f".checkpoint-{step}.partial"
         if path.exists():
@@ -117,42 +115,8 @@ class Checkpointer:
         self.tensors.load(checkpoint.path, checkpoint.has_state_of(self.settings["optimizer"]))
 
 
-def numbered(folder: Path) -> list[tuple[int, Path]]:
-    """The checkpoints in a run's folder with their steps, oldest first."""
-    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted((int(path.name.removeprefix("checkpoint-")), path) for path in paths)
-
-
-def open_checkpoint(path: Path) -> Checkpoint:
-    try:
-        state = json.loads((path / STATE_FILE).read_text(encoding="utf-8"))
-        if state["format"] > FORMAT:
-            raise UserError(f"{path} has format {state['format']}, but this rlcli reads up to {FORMAT}. Upgrade it.")
-        names = list(state["checksums"])
-        for name, checksum in zip(names, _checksums([path / name for name in names]), strict=True):
-            if checksum != state["checksums"][name]:
-                raise ValueError(f"{name} has changed since it was written")
-        return _read(path, state)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpoint(f"{path} is not a whole rlcli checkpoint: {first_line(error)}.") from None
-
-
-def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
-    progress = state["progress"]
-    loop: dict[str, Any] = {"loader": {"position": progress["data_position"], "jobs": []}, "beta": None}
-    if (path / LOOP_FILE).exists():  # The earliest checkpoints of format 1 have none.
-        loop = json.loads((path / LOOP_FILE).read_text())
-    if state["format"] == 1:
-        stream = from_format_1(loop["loader"], progress["step"])
-        started_at = datetime.fromtimestamp((path / STATE_FILE).stat().st_mtime)
-    else:
-        stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
-    return Checkpoint(path, Progress(**progress | {"started_at": started_at}), stream, loop["beta"])
-
-
 def _publish(draft: Path, path: Path, progress: dict[str, Any]) -> None:
-    files = sorted(draft.iterdir())
-    checksums = dict(zip((file.name for file in files), _checksums(files), strict=True))
+    checksums = _checksums(draft, sorted(file.name for file in draft.iterdir()))
     state = {"format": FORMAT, "progress": progress, "checksums": checksums}
     (draft / STATE_FILE).write_text(json.dumps(state, indent=2), encoding="utf-8")
     # The logs are flushed too, as a checkpoint must not get ahead of them.
@@ -162,6 +126,26 @@ def _publish(draft: Path, path: Path, progress: dict[str, Any]) -> None:
     _flush(path.parent)
 
 
+def _flush(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    def crc32(name: str) -> int:
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**24):
+                checksum = zlib.crc32(block, checksum)
+        return checksum
+
+    with ThreadPoolExecutor(8) as threads:
+        return dict(zip(names, threads.map(crc32, names), strict=True))
+
+
 def _prune(folder: Path, keep: int) -> None:
     """A `keep` of 0 keeps all."""
     for _, path in numbered(folder)[:-keep]:
@@ -169,35 +153,10 @@ def _prune(folder: Path, keep: int) -> None:
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")), ignore_errors=True)
 
 
-def set_aside_later(folder: Path, step: int) -> None:
-    """Checkpoints beyond the step that a run resumes from belong to another history, but are not ours to delete."""
-    for number, path in numbered(folder):
-        if number > step:
-            name = f"superseded-{path.name}"
-            while path.with_name(name).exists():
-                name += "_"
-            path.rename(path.with_name(name))
-            log.info(f"Moved {path.name} to {name}.")
-
-
-def _checksums(files: list[Path]) -> list[int]:
-    def crc32(path: Path) -> int:
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(2**24):
-                checksum = zlib.crc32(block, checksum)
-        return checksum
-
-    with ThreadPoolExecutor(8) as threads:
-        return list(threads.map(crc32, files))
-
-
-def _flush(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
+def numbered(folder: Path) -> list[tuple[int, Path]]:
+    """The checkpoints in a run's folder with their steps, oldest first."""
+    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted((int(path.name.removeprefix("checkpoint-")), path) for path in paths)
 
 
 def find_checkpoint(output: OutputSpec) -> Checkpoint | None:
@@ -226,6 +185,32 @@ def _newest_whole(folder: Path) -> Checkpoint | None:
     return None
 
 
+def open_checkpoint(path: Path) -> Checkpoint:
+    try:
+        state = json.loads((path / STATE_FILE).read_text(encoding="utf-8"))
+        if state["format"] > FORMAT:
+            raise UserError(f"{path} has format {state['format']}, but this rlcli reads up to {FORMAT}. Upgrade it.")
+        for name, checksum in _checksums(path, list(state["checksums"])).items():
+            if checksum != state["checksums"][name]:
+                raise ValueError(f"{name} has changed since it was written")
+        return _read(path, state)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"{path} is not a whole rlcli checkpoint: {first_line(error)}.") from None
+
+
+def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
+    progress = state["progress"]
+    loop: dict[str, Any] = {"loader": {"position": progress["data_position"], "jobs": []}, "beta": None}
+    if (path / LOOP_FILE).exists():  # The earliest checkpoints of format 1 have none.
+        loop = json.loads((path / LOOP_FILE).read_text())
+    if state["format"] == 1:
+        stream = from_format_1(loop["loader"], progress["step"])
+        started_at = datetime.fromtimestamp((path / STATE_FILE).stat().st_mtime)
+    else:
+        stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
+    return Checkpoint(path, Progress(**progress | {"started_at": started_at}), stream, loop["beta"])
+
+
 def report_changes(checkpoint: Checkpoint, settings: dict[str, Any], data_fingerprint: str) -> None:
     progress = checkpoint.progress
     log.info(f"Resuming after step {progress.step} from {checkpoint.path}.")
@@ -251,3 +236,14 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
+
+
+def set_aside_later(folder: Path, step: int) -> None:
+    """Checkpoints beyond the step that a run resumes from belong to another history, but are not ours to delete."""
+    for number, path in numbered(folder):
+        if number > step:
+            name = f"superseded-{path.name}"
+            while path.with_name(name).exists():
+                name += "_"
+            path.rename(path.with_name(name))
+            log.info(f"Moved {path.name} to {name}.")

@@ -57,37 +57,8 @@ def holds(folder: Path, checkpoint: Path | None) -> bool:
     return checkpoint is not None and checkpoint.resolve().parent == folder.resolve()
 
 
-def start_run(folder: Path, settings: dict[str, Any], resumed_step: int | None) -> None:
-    """Clear away an earlier run, or cut its logs back to the step that this one goes on from.
-
-    This comes last in set-up, so that a run that cannot start loses nothing.
-    """
-    with writing_to(folder):
-        for file in _matching(folder, DRAFTS if resumed_step else DRAFTS + RESULTS + COMPANIONS):
-            if file.is_dir() and not file.is_symlink():
-                shutil.rmtree(file)
-            else:
-                file.unlink()
-        for log in _matching(folder, (METRICS, ROLLOUTS, EVALUATIONS)):
-            ends = (end for end, step in _logged_steps(log) if step <= (resumed_step or 0))
-            os.truncate(log, max(ends, default=0))
-        text = yaml.dump(hide_in_data(settings), Dumper=Dumper, sort_keys=False, allow_unicode=True)
-        (folder / RESOLVED_CONFIG).write_text(text, encoding="utf-8")
-
-
-def is_in_use(folder: Path) -> bool:
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        _lock(handle, folder)
-    except UserError:
-        return True
-    finally:
-        os.close(handle)
-    return False
-
-
 def check_writable(output: OutputSpec) -> None:
-    """Without making the folder."""
+    """Check that the folder can be written and holds none of the run's inputs, without making it."""
     path = output.folder
     try:
         replaced = [file.resolve() for file in (path, *_matching(path, RESULTS + COMPANIONS))]
@@ -118,28 +89,56 @@ def claim_folder(output: OutputSpec) -> Iterator[None]:
     except (OSError, ValueError) as error:
         raise _unwritable(path, error) from None
     try:
-        _lock(handle, path)
+        if not _try_lock(handle):
+            raise UserError(f"`output_dir`: another run is writing to {path}. Choose another folder.")
         yield
     finally:
         os.close(handle)
 
 
-def _lock(handle: int, path: Path) -> None:
+def is_in_use(folder: Path) -> bool:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        return not _try_lock(handle)
+    finally:
+        os.close(handle)
+
+
+def _try_lock(handle: int) -> bool:
     try:
         fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UserError(f"`output_dir`: another run is writing to {path}. Choose another folder.") from None
-    except OSError:
-        pass  # Some network file systems have no locks.
+    except OSError as error:  # Some network file systems have no locks, and there a run goes on without one.
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def start_run(folder: Path, settings: dict[str, Any], resumed_step: int | None) -> None:
+    """Clear away an earlier run, or cut its logs back to the step that this one goes on from.
+
+    This comes last in set-up, so that a run that cannot start loses nothing.
+    """
+    with writing_to(folder):
+        for file in _matching(folder, DRAFTS if resumed_step else DRAFTS + RESULTS + COMPANIONS):
+            if file.is_dir() and not file.is_symlink():
+                shutil.rmtree(file)
+            else:
+                file.unlink()
+        for log in _matching(folder, (METRICS, ROLLOUTS, EVALUATIONS)):
+            _cut_back(log, resumed_step or 0)
+        text = yaml.dump(hide_in_data(settings), Dumper=Dumper, sort_keys=False, allow_unicode=True)
+        (folder / RESOLVED_CONFIG).write_text(text, encoding="utf-8")
+
+
+def _cut_back(log: Path, last_step: int) -> None:
+    """Keep whole lines up to a step. A killed run may have left half a line."""
+    end = 0
+    with log.open("rb") as file:
+        for line in file:
+            step = re.match(rb'{"step": (\d+)', line)
+            if step and int(step[1]) <= last_step and line.endswith(b"\n"):
+                end = file.tell()
+    os.truncate(log, end)
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
-
-
-def _logged_steps(log: Path) -> Iterator[tuple[int, int]]:
-    """Where each whole line ends, and its step. A killed run may have left half a line."""
-    with log.open("rb") as file:
-        for line in file:
-            if line.endswith(b"\n") and (step := re.match(rb'{"step": (\d+)', line)):
-                yield file.tell(), int(step[1])
