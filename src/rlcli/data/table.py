@@ -1,18 +1,21 @@
-"""Rows, each with the place that a message about it should name, and the table that keeps them on disk."""
+"""Rows, each with the place that a message about it should name, and the Arrow table that keeps them on disk."""
 
-import os
+import mmap
 import pickle
-import weakref
-from array import array
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice
 from tempfile import TemporaryFile, gettempdir
 from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from rlcli.system.errors import Problems, UserError, first_line
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_BAD_ROWS = 5
+ROWS_PER_BATCH = 250
+# Rows are pickled, because Arrow's own types would turn a tuple into a list and refuse a column of mixed types.
+SCHEMA = pa.schema({"origin": pa.string(), "row": pa.large_binary()})
 
 
 class Record(NamedTuple):
@@ -35,34 +38,35 @@ def check_size(characters: int, origin: str) -> None:
 
 
 class Table:
-    """Rows in a temporary file. It never has a name, so not even a killed run leaves it behind.
-
-    Rows are pickled, because Arrow's types would turn a tuple into a list and refuse a column of mixed types.
-    """
+    """A memory-mapped Arrow file. It never has a name, so not even a killed run leaves it behind."""
 
     def __init__(self, records: Iterator[Record], key: str) -> None:
+        self.size = 0
         self.columns: dict[str, None] = {}
-        self._offsets = array("q", [0])
         try:
             with TemporaryFile() as file:
-                for record in records:
-                    self.columns |= dict.fromkeys(record.row)
-                    self._offsets.append(self._offsets[-1] + file.write(_pickled(record)))
-                self._handle = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._handle)
+                with pa.ipc.new_file(file, SCHEMA) as writer:
+                    while batch := list(islice(records, ROWS_PER_BATCH)):
+                        self.size += len(batch)
+                        self.columns |= {name: None for record in batch for name in record.row}
+                        writer.write_batch(pa.RecordBatch.from_pylist(list(map(_stored, batch)), SCHEMA))
+                file.flush()
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise UserError(f"`{key}`: cannot copy its rows to {gettempdir()}: {error}. Set TMPDIR.") from None
-        self.size = len(self._offsets) - 1
+        self._reader = pa.ipc.open_file(pa.py_buffer(self._map))
 
     def read(self, start: int, stop: int) -> Iterator[Record]:
         """A column that a row lacks is None."""
-        for offset, end in pairwise(self._offsets[start : stop + 1]):
-            origin, row = pickle.loads(os.pread(self._handle, end - offset, offset))
-            yield Record(origin, self.columns | row)
+        for first in range(start - start % ROWS_PER_BATCH, stop, ROWS_PER_BATCH):
+            self._map.madvise(mmap.MADV_DONTNEED)  # Pages that were read would go on counting as this process's memory.
+            batch = self._reader.get_batch(first // ROWS_PER_BATCH)
+            for stored in batch[max(start - first, 0) : stop - first].to_pylist():
+                yield Record(stored["origin"], self.columns | pickle.loads(stored["row"]))
 
 
-def _pickled(record: Record) -> bytes:
+def _stored(record: Record) -> dict[str, Any]:
     try:
-        return pickle.dumps((record.origin, record.row))
+        return {"origin": record.origin, "row": pickle.dumps(record.row)}
     except Exception as error:  # A transform can return anything.
         raise UserError(f"{record.origin}: cannot store this row: {first_line(error)}. Use plain values.") from None
