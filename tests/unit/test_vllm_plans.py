@@ -100,6 +100,14 @@ def test_a_long_lived_server_leaves_room_for_the_trainers(
     assert (plan.server.memory_share == 0.9) == ("shared" not in served)
 
 
+@pytest.mark.parametrize("trainers", [None, 0, 1])
+def test_serving_a_model_that_does_not_fit_is_refused_without_advice_to_do_without_vllm(trainers, tmp_path):
+    config = make_config(folder_of("Qwen3-32B", tmp_path), **LORA)
+    with pytest.raises(UserError, match="does not fit") as refusal:
+        plan_server(config, size_of("Qwen3-32B", config), parse_gpus("L4"), trainers)
+    assert "use_vllm" not in str(refusal.value)
+
+
 def test_secrets_in_extra_args_are_hidden_and_an_api_key_is_refused():
     assert hide_in_data(["--hf-token", "a", "--hf-token=b", "--seed", "1"]) == [
         *["--hf-token", HIDDEN, f"--hf-token={HIDDEN}", "--seed", "1"]

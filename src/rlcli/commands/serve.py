@@ -76,7 +76,7 @@ def _beside_trainers(config: Config, size: ModelSize, gpus: list[Gpu], trainers:
     layout = make_layout(config, trainers) if trainers else Layout()
     work = describe_run(config, size, layout, gpus)
     choices = replace(work.choices, use_vllm=True)
-    return plan_run(replace(work, trainers=trainers, choices=choices, running_server=None), gpus)
+    return plan_run(replace(work, trainers=trainers, choices=choices, needs_server=True, running_server=None), gpus)
 
 
 def _usual_trainers(config: Config, gpus: list[Gpu]) -> int:

@@ -38,7 +38,7 @@ def plan_devices(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
     try:
         return _with_vllm(work, gpus)
     except DoesNotFit as obstacle:
-        if work.choices.demand_vllm:
+        if work.choices.demand_vllm or work.needs_server:
             raise
         plan = _with_builtin_sampler(work, gpus)
         note = f"vLLM does not fit, so the built-in sampler is used, which is several times slower. {obstacle}"

@@ -15,9 +15,8 @@ from rlcli.models.lora import add_adapter, linear_layers
 from rlcli.models.probe import is_hybrid
 from rlcli.models.shape import Shape
 from rlcli.models.weights import has_plain_adapter
+from rlcli.sampling.vllm.command import LORA_RANKS
 from rlcli.system.errors import UserError, first_line
-
-LARGEST_SERVED_RANK = 512  # vLLM's limit.
 
 
 @dataclass(frozen=True)
@@ -110,6 +109,7 @@ class Workload:
 
     choices: Choices = field(default_factory=Choices)
     running_server: RunningServer | None = None
+    needs_server: bool = False  # For `rlcli vllm-serve`, where the built-in sampler is no way out.
     colocates: bool = False
     samples_during_update: bool = False
     server_dtype: str | None = None  # If the user has set it.
@@ -173,7 +173,7 @@ def measure_model(spec: ModelSpec, model_config: PreTrainedConfig, router_weight
             return size
         adapted = add_adapter(model, spec, with_weights=False)
     trained = _count(parameter for parameter in adapted.parameters() if parameter.requires_grad)
-    return replace(size, adapter=trained, has_plain_adapter=has_plain_adapter(adapted, LARGEST_SERVED_RANK))
+    return replace(size, adapter=trained, has_plain_adapter=has_plain_adapter(adapted, max(LORA_RANKS)))
 
 
 def reward_model_bytes(spec: RewardsSpec) -> int:
