@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -56,6 +57,21 @@ def test_merging_100_times_leaves_a_bf16_base_bit_identical(tiny_model):
     assert torch.bfloat16 in {tensor.dtype for tensor in before.values()}
     torch.testing.assert_close(policy.state_dict(), before, atol=0, rtol=0)
     torch.testing.assert_close(last, first, atol=0, rtol=0)
+
+
+def test_a_shard_leaves_memory_once_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "SHARD_BYTES", 16)
+    copies, alive = [], []
+
+    class Watched(torch.Tensor):
+        def to(self, *arguments, **options):
+            copied = self.as_subclass(torch.Tensor).to(*arguments, **options)
+            copies.append(weakref.ref(copied))
+            alive.append(sum(reference() is not None for reference in copies))
+            return copied
+
+    save_shards(((name, torch.randn(2).as_subclass(Watched)) for name in "abcde"), tmp_path)
+    assert alive == [1, 2, 1, 2, 1]
 
 
 def test_large_models_are_written_in_shards(tmp_path, monkeypatch):

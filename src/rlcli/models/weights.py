@@ -161,6 +161,6 @@ def _in_shards(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tens
     for name, tensor in weights:
         if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
             yield shard
-            shard = {}
+            shard.clear()  # The caller still refers to it, so a new one would keep two in memory.
         shard[name] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
     yield shard
