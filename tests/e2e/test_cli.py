@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.runs import RLCLI, ROOT, run_command
 
-HEAVY = {"torch", "transformers", "datasets", "trl", "peft"}
+HEAVY = {"numpy", "torch", "transformers", "datasets", "trl", "peft"}
 SCHEMA_ONLY = ["validate", ROOT / "configs/examples/gsm8k.yaml", "--schema-only", "--chat-template", "llama3"]
 
 

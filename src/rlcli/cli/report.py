@@ -8,10 +8,7 @@ from rich.console import Console
 from rlcli.cli.arguments import clean_exit
 from rlcli.config.loading import load_config
 from rlcli.config.resolve import report_spec
-from rlcli.reporting.logs import METRICS, REPORT, RESOLVED_CONFIG
-from rlcli.reporting.report import ReportedRun, write_report
 from rlcli.reporting.terminal import say
-from rlcli.storage.run_folder import is_in_use
 from rlcli.system.errors import UserError
 
 
@@ -20,19 +17,22 @@ def report(
     output: Annotated[Path | None, typer.Option(help="Default: report.html in the first run.")] = None,
 ) -> None:
     """Write one self-contained HTML page about running, finished or crashed runs."""
+    from rlcli.reporting.logs import METRICS, REPORT, RESOLVED_CONFIG
+    from rlcli.reporting.report import ReportedRun, write_report
+    from rlcli.storage.run_folder import is_in_use
+
+    def read(folder: Path) -> ReportedRun:
+        if not any((folder / name).is_file() for name in (METRICS, RESOLVED_CONFIG)):
+            raise UserError(f"{folder} holds no run: there is no {METRICS} in it. Give a run's `output_dir`.")
+        spec = None
+        with suppress(UserError):
+            spec = report_spec(load_config(folder / RESOLVED_CONFIG))
+        return ReportedRun(folder, spec, is_in_use(folder))
+
     output = output or runs[0] / REPORT
     with clean_exit():
         try:
-            write_report(list(map(_read_run, runs)), output)
+            write_report(list(map(read, runs)), output)
         except OSError as error:
             raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
         say(Console(), f"Wrote {output}")
-
-
-def _read_run(folder: Path) -> ReportedRun:
-    if not any((folder / name).is_file() for name in (METRICS, RESOLVED_CONFIG)):
-        raise UserError(f"{folder} holds no run: there is no {METRICS} in it. Give a run's `output_dir`.")
-    spec = None
-    with suppress(UserError):
-        spec = report_spec(load_config(folder / RESOLVED_CONFIG))
-    return ReportedRun(folder, spec, is_in_use(folder))
