@@ -14,7 +14,7 @@ objective:
   max_reward_clip: 5
   discount: 0.99
   adv_norm: true
-  adaptive_kl: {target: 6, horizon: 10000}
+  adaptive_kl: {target: 0.1, horizon: 10000}
   early_stop_imp_ratio: 10
   early_stop_kl: 0.1
 

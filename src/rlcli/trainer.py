@@ -99,7 +99,7 @@ class Trainer:
         self.checkpointer.load_tensors(checkpoint)
         self.learner.resume_with_beta(checkpoint.beta)
         self.stream.restore(checkpoint.stream)
-        self.steps_done = checkpoint.progress.step
+        self.steps_done = checkpoint.step
 
     def _save_last_finished_step(self) -> None:
         if self.steps_done == 0 or self.is_mid_update:

@@ -41,7 +41,7 @@ def score(project, rewards, keys=None, content="Hi", source=None):
     with closing(EventLoop()) as loop:
         scorer = Scorer(spec, loaded, loop, groups_per_step=2, total_steps=config.max_steps)
         try:
-            loop.wait_for(loop.submit(score_all()))
+            loop.wait_for(score_all())
         finally:
             loop.cancel_all()
             loop.run(scorer.close())

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlcli import UserError, load_config
-from rlcli.config.axolotl import KNOWN_KEYS
+from rlcli.config.axolotl.tables import KNOWN_KEYS
 from rlcli.config.keys import all_keys, parse_flags, with_override
 from rlcli.config.loading import parse_config
 from rlcli.config.notes import config_notes

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from rlcli.algorithm.controls import adapted_beta, cut_by_tokens
-from rlcli.algorithm.loss import cispo_loss, sapo_loss, sequence_ratio
+from rlcli.algorithm.loss import adapted_beta, cispo_loss, sapo_loss, sequence_ratio
 from rlcli.config.resolve import credit_spec
-from rlcli.rollout.credit import assign_advantages
+from rlcli.rollout.credit import assign_advantages, cut_by_tokens
 from rlcli.types import Batch, Group, Task
 from tests.support.batches import (
     LORA,

@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from rlcli.algorithm.advantages import ranked_differently, reward_shares
-from rlcli.algorithm.controls import adapted_beta
+from rlcli.algorithm.loss import adapted_beta
 from rlcli.config.resolve import learner_spec, report_spec
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.logs import History

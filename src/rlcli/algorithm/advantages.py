@@ -10,7 +10,6 @@ from rlcli.config.specs import RewardScale
 
 STD_FLOOR = 1e-4
 ROUNDING_NOISE = 1e-12  # Relative. Differences this small, as between 0.1 + 0.2 and 0.3, are no signal.
-
 TIE = 1e-3  # In standard deviations. Wider than what STD_FLOOR makes of a true tie.
 
 
@@ -40,6 +39,19 @@ def gdpo_advantages(rewards_PGK: Tensor, weights_K: Tensor) -> Tensor:
     """GDPO's scores, normalised over the step. Their mean is already 0, as it is in every group."""
     scores_PG = gdpo_scores(rewards_PGK, weights_K)
     return (scores_PG / (sample_std(scores_PG, dim=(0, 1)) + STD_FLOOR)).nan_to_num(0.0)
+
+
+def discounted(advantage: float, tokens: int, discount: float) -> Tensor:
+    """As in ReaLHF (Mei et al., arXiv 2406.14088), the reward sits on the last token. Tool output takes no time."""
+    tokens_after = torch.arange(tokens - 1, -1, -1, dtype=torch.float64)
+    return advantage * discount**tokens_after
+
+
+def normalised_over_tokens(advantages: Tensor, is_trained: Tensor) -> Tensor:
+    trained = advantages[is_trained]
+    if len(trained) < 2:
+        return torch.zeros_like(advantages)
+    return (advantages - trained.mean()) / (trained.std() + STD_FLOOR) * is_trained
 
 
 def centred(values: Tensor) -> Tensor:

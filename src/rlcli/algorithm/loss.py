@@ -13,6 +13,7 @@ from rlcli.config.specs import CorrectionMode, LossType
 
 # The KL gradient is a difference of two terms of size exp(bound). At 10 that is still exact to 0.01 in float32.
 MAX_EXPONENT = 10.0
+MAX_KL_ERROR = 0.2
 
 
 def token_weights(trained_lengths: Sequence[int], loss_type: LossType, max_length: int) -> list[float]:
@@ -65,6 +66,13 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """The k3 estimate of KL(policy, reference), as in DeepSeekMath (arXiv 2402.03300)."""
     difference = _bounded(reference_logprobs - logprobs)
     return difference.expm1() - difference
+
+
+def adapted_beta(beta: float, kl: float, completions: int, target: float, horizon: float) -> float:
+    """The controller of Ziegler et al. (arXiv 1909.08593). However short the horizon, beta stays positive."""
+    error = min(max(kl / target - 1, -MAX_KL_ERROR), MAX_KL_ERROR)
+    factor = 1 + error * completions / horizon
+    return beta * (factor if factor > 0 else 0.5)
 
 
 def _bounded(exponent: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def start(
     total_steps = run.schedule.steps if run.schedule else 1
     scorer = Scorer(resolve.rewards_spec(config), run.rewards, loop, groups_per_step, total_steps)
     stack.callback(lambda: loop.run(scorer.close()))
-    loop.wait_for(loop.submit(scorer.load()))
+    loop.wait_for(scorer.load())
 
     engine = build_engine(world.share(_engine_spec(run, devices, folder)), world)
     sampler: Sampler = BuiltinSampler(engine.batches, loop)

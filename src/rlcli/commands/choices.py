@@ -36,7 +36,7 @@ def with_adapters_own_settings(config: Config) -> Config:
 
 def with_stored_step_size(config: Config, checkpoint: Checkpoint) -> Config:
     """By default a step grows with the number of processes, which must not change a run halfway."""
-    stored = checkpoint.progress.config["prompts_per_step"]
+    stored = checkpoint.config["prompts_per_step"]
     if config.prompts_per_step not in (None, stored):
         log.warning(f"`prompts_per_step` stays {stored}, as in the checkpoint, and not {config.prompts_per_step}.")
     return with_settings(config, {"prompts_per_step": stored})

@@ -35,7 +35,6 @@ from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
-
 ASSUMED_PROMPT_LENGTH = 512
 SERVER_DTYPES = {"auto": None, "half": "float16", "float": "float32"}
 

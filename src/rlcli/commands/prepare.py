@@ -97,7 +97,7 @@ def prepare(
         check_without_tokenizer(config, problems)
         return None
 
-    started_at = checkpoint.progress.started_at if checkpoint else datetime.now()
+    started_at = checkpoint.started_at if checkpoint else datetime.now()
     variables = config.trl.chat_template_kwargs
     tool_format = choose_format(tokenizer, [tool.schema for tool in tools], variables) if tools else None
     renderer = tool_format.renderer if tool_format else Renderer(tokenizer, variables)

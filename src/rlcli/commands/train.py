@@ -89,7 +89,7 @@ def open_trainer(
         if checkpoint:
             trainer.restore(checkpoint)
             if run_folder.holds(output.folder, checkpoint.path):
-                resumed_step = checkpoint.progress.step
+                resumed_step = checkpoint.step
                 set_aside_later(output.folder, resumed_step)
         run_folder.start_run(output.folder, config.as_written(), resumed_step)
         display.say(_describe(run, schedule, report, engine.learner.policy))

@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rlcli.config.axolotl import KNOWN_KEYS, translate
+from rlcli.config.axolotl.tables import KNOWN_KEYS
+from rlcli.config.axolotl.translation import translate
 from rlcli.config.keys import FIELDS, with_override, with_settings
 from rlcli.config.origin import COMMAND_LINE, Origin, dotted, key_path, section_of, without_indices
 from rlcli.config.rules import broken_rules

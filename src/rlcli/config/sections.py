@@ -289,7 +289,7 @@ class RolloutConfig(Section):
     max_tool_output: Count = 2000
     """Characters of a result that the model gets. The middle of a longer one is left out."""
     tool_workers: Annotated[Count, Field(le=256)] = 4
-    """Processes that run tools."""
+    """Processes that run tools. Each makes one call at a time of a plain tool, and any number of an async one."""
 
     @property
     def versions_in_flight(self) -> int:

@@ -71,10 +71,7 @@ def load_base_model(spec: ModelSpec, vocabulary_size: int, **options: Any) -> An
 def _from_pretrained(auto_class: Any, spec: ModelSpec, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(
-            spec.source,
-            revision=spec.revision,
-            trust_remote_code=spec.trust_remote_code,
-            **options,
+            spec.source, revision=spec.revision, trust_remote_code=spec.trust_remote_code, **options
         )
     except (OSError, ValueError) as error:
         raise UserError(

@@ -39,13 +39,7 @@ class Row:
         return replace(self, sequences=replace(self.sequences, _masks={}), _dense_masks={})
 
     def attend(
-        self,
-        kernel: Kernel,
-        layer: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        options: LayerOptions,
+        self, kernel: Kernel, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions
     ) -> Tensor:
         if self.sequences.are_padded and kernel is sdpa_kernel:
             return dense_kernel(query, key, value, self._dense_mask(options.window, query.dtype), options)

@@ -50,12 +50,13 @@ def _as_json(value: Any) -> Any:
 
 def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
     for number, group in enumerate(batch.groups):
+        dataset = hide_in_text(group.task.dataset)
         for episode in group.episodes:
             first = episode.sequences[0]
             row = {
                 "step": step,
                 "group": number,
-                "dataset": hide_in_text(group.task.dataset),
+                "dataset": dataset,
                 "prompt": group.task.prompt,
                 "completion": episode.text,
                 "prompt_ids": first.prompt.ids,

@@ -4,11 +4,10 @@ import json
 import logging
 import math
 import re
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import Any, TypeVar
 
 from rlcli.config.code_paths import is_function_path, is_model_path
 from rlcli.config.specs import RewardsSpec
@@ -23,9 +22,6 @@ from rlcli.workers.host import CallFailed
 from rlcli.workers.worker import CallTimedOut
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
 
 PROBE_SECONDS = 60
 
@@ -62,13 +58,10 @@ class _Trial:
         self._total_steps = total_steps
 
     def load(self, index: int) -> Reward:
-        return self._run(self._worker.load(index))
+        return self._loop.wait_for(self._worker.load(index))
 
     def close(self) -> None:
         self._loop.run(self._worker.close())
-
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self._loop.wait_for(self._loop.submit(coroutine))
 
     def judge(self, reward: Reward) -> Reward:
         if missing := list(self._missing_arguments(reward)):
@@ -124,7 +117,7 @@ class _Trial:
         endless, size = cycle(episodes), self._group_size
         groups = [Group(task, list(islice(endless, size)), number=n) for n in range(math.ceil(len(episodes) / size))]
         call = make_call(reward, groups, self._total_steps)
-        answer = self._run(self._worker.answer(call, min(self._spec.timeout, PROBE_SECONDS)))
+        answer = self._loop.wait_for(self._worker.answer(call, min(self._spec.timeout, PROBE_SECONDS)))
         if isinstance(answer, CallFailed):
             raise answer
         return {score for score in answer.scores if score is not None}

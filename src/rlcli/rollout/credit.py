@@ -1,11 +1,11 @@
 """Credit: from the rewards of groups to advantages, and from episodes to the samples that the learner trains on.
 
-The formulas are in `algorithm/`. Everything is judged over the whole step, before that is cut into rows.
+The formulas are in `algorithm/advantages.py`. Everything is judged over the whole step, before it is cut into rows.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlcli.algorithm.advantages import gdpo_advantages, grpo_advantages, ranked_differently, reward_shares
-from rlcli.algorithm.controls import cut_by_tokens, discounted, normalised_over_tokens
+from rlcli.algorithm import advantages as formulas
 from rlcli.algorithm.loss import token_weights
 from rlcli.config.specs import CreditSpec
 from rlcli.types import Batch, Episode, Group, Metrics, Minibatch, Sample
@@ -38,8 +37,8 @@ def has_signal(group: Group, spec: CreditSpec) -> bool:
 def _advantages(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
     rewards_PGK, weights_K = _reward_table(groups), torch.tensor(spec.weights, dtype=torch.float64)
     if spec.is_gdpo:
-        return gdpo_advantages(rewards_PGK, weights_K)
-    return grpo_advantages(rewards_PGK, weights_K, spec.scale_rewards)
+        return formulas.gdpo_advantages(rewards_PGK, weights_K)
+    return formulas.grpo_advantages(rewards_PGK, weights_K, spec.scale_rewards)
 
 
 def _reward_table(groups: Sequence[Group]) -> Tensor:
@@ -72,6 +71,16 @@ def make_minibatches(batch: Batch, spec: CreditSpec, steps_done: int) -> list[Mi
     return minibatches
 
 
+def cut_by_tokens(lengths: Sequence[int], parts: int) -> list[int]:
+    """Each completion's minibatch. They stay in order, so that a cut splits at most one group."""
+    total, numbers = sum(lengths), [0]
+    for index, end in enumerate(list(accumulate(lengths))[1:], 1):
+        by_middle = (2 * end - lengths[index]) * parts // max(2 * total, 1)
+        leaves_none_empty = parts - (len(lengths) - index)
+        numbers.append(min(max(by_middle, leaves_none_empty, numbers[-1]), numbers[-1] + 1, parts - 1))
+    return numbers[: len(lengths)]
+
+
 def _trained_length(episode: Episode, spec: CreditSpec) -> int:
     is_masked = spec.mask_truncated_completions and episode.stop_reason == "length"
     return 0 if is_masked else episode.sampled_length
@@ -80,10 +89,11 @@ def _trained_length(episode: Episode, spec: CreditSpec) -> int:
 def _token_advantages(episodes: list[Episode], trained_lengths: list[int], spec: CreditSpec) -> list[NDArray[Any]]:
     """For each episode, an advantage for each token that it sampled."""
     lengths = [episode.sampled_length for episode in episodes]
-    values = torch.cat([discounted(episode.advantage, episode.sampled_length, spec.discount) for episode in episodes])
+    parts = [formulas.discounted(episode.advantage, episode.sampled_length, spec.discount) for episode in episodes]
+    values = torch.cat(parts)
     if spec.adv_norm:
         is_trained = torch.tensor(trained_lengths).bool().repeat_interleave(torch.tensor(lengths))
-        values = normalised_over_tokens(values, is_trained)
+        values = formulas.normalised_over_tokens(values, is_trained)
     return [part.numpy() for part in values.split(lengths)]
 
 
@@ -126,9 +136,10 @@ def influence_metrics(batch: Batch, spec: CreditSpec) -> Metrics:
     if len(spec.weights) < 2:
         return {}
     weights_K = torch.tensor(spec.weights, dtype=torch.float64)
-    shares = reward_shares(_reward_table(batch.groups or batch.dropped), weights_K, spec.is_gdpo, spec.scale_rewards)
+    rewards_PGK = _reward_table(batch.groups or batch.dropped)
+    shares = formulas.reward_shares(rewards_PGK, weights_K, spec.is_gdpo, spec.scale_rewards)
     metrics: Metrics = {}
     for name, share in zip(batch.sampled[0].episodes[0].rewards, shares.tolist(), strict=True):
         metrics[f"rewards/{name}/influence"] = None if math.isnan(share) else share
-    differs_P = ranked_differently(_reward_table(batch.sampled), weights_K)
+    differs_P = formulas.ranked_differently(_reward_table(batch.sampled), weights_K)
     return metrics | {"frac_ranked_differently": differs_P.double().mean().item()}

@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-
 # Active sampling gives up on a step after this many times its prompts, or this many, whichever is more.
 MOST_REFILLS, FEWEST_TRIES = 32, 256
 

@@ -40,27 +40,21 @@ class DamagedCheckpoint(UserError):
 
 
 @dataclass(frozen=True)
-class Progress:
+class Checkpoint:
     """Where a run stands. The schedule and every random stream follow from it."""
 
+    path: Path
     step: int
-    data_position: int
+    config: dict[str, Any]
     data_fingerprint: str
     has_optimizer: bool
-    config: dict[str, Any]
     started_at: datetime  # A chat template that writes the date gets this one for the whole run.
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    progress: Progress
     stream: dict[str, Any]
     beta: float | None
 
     def has_state_of(self, optimizer: str) -> bool:
-        stored: str = self.progress.config["optimizer"]
-        return self.progress.has_optimizer and stored.removesuffix("_fused") == optimizer.removesuffix("_fused")
+        stored: str = self.config["optimizer"]
+        return self.has_optimizer and stored.removesuffix("_fused") == optimizer.removesuffix("_fused")
 
 
 class Tensors(Protocol):
@@ -208,17 +202,17 @@ def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
         started_at = datetime.fromtimestamp((path / STATE_FILE).stat().st_mtime)
     else:
         stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
-    return Checkpoint(path, Progress(**progress | {"started_at": started_at}), stream, loop["beta"])
+    fields = {name: progress[name] for name in ("step", "config", "data_fingerprint", "has_optimizer")}
+    return Checkpoint(path, **fields, started_at=started_at, stream=stream, beta=loop["beta"])
 
 
 def report_changes(checkpoint: Checkpoint, settings: dict[str, Any], data_fingerprint: str) -> None:
-    progress = checkpoint.progress
-    log.info(f"Resuming after step {progress.step} from {checkpoint.path}.")
-    if progress.step > settings["max_steps"]:
+    log.info(f"Resuming after step {checkpoint.step} from {checkpoint.path}.")
+    if checkpoint.step > settings["max_steps"]:
         raise UserError(f"{checkpoint.path} is beyond this run's {settings['max_steps']} steps. Raise `max_steps`.")
-    if progress.data_fingerprint != data_fingerprint:
+    if checkpoint.data_fingerprint != data_fingerprint:
         log.warning("The training data has changed since the checkpoint, so prompts may be repeated or skipped.")
-    before, now = dict(_flat(progress.config)), dict(_flat(settings))
+    before, now = dict(_flat(checkpoint.config)), dict(_flat(settings))
     changes = [
         f"{key} {before[key]} -> {value}"
         for key, value in now.items()

@@ -36,8 +36,9 @@ class EventLoop:
         finally:
             future.cancel()
 
-    def wait_for(self, future: Future[T]) -> T:
-        """Do the main thread's jobs until the future is done."""
+    def wait_for(self, work: Future[T] | Coroutine[Any, Any, T]) -> T:
+        """Do the main thread's jobs until the work is done."""
+        future = work if isinstance(work, Future) else self.submit(work)
         future.add_done_callback(lambda _: self._main_thread_jobs.put(_wake_up))
         while not future.done():
             job = self._main_thread_jobs.get()

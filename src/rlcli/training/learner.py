@@ -12,7 +12,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rlcli.algorithm.controls import adapted_beta
+from rlcli.algorithm.loss import adapted_beta
 from rlcli.config.specs import LearnerSpec
 from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.head import router_coefficient

@@ -19,7 +19,6 @@ from rlcli.system.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 
-
 MAX_SKIPS_IN_A_ROW = 5
 
 

@@ -153,7 +153,7 @@ class VllmSampler:
         for server in self.servers:  # Before we wait, since a server that is restarted meanwhile gets these weights.
             server.version = version
         if self.servers[0].connection.use.versions_in_flight == 1:
-            self._loop.wait_for(self._loop.submit(self._is_idle.wait()))
+            self._loop.wait_for(self._is_idle.wait())
         for server in self.servers:
             server.when_in_sync(lambda: None)
 
