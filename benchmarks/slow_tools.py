@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 SLOW_SECONDS, SLOW_SHARE, CALLS = 2, 1 / 8, 4
-TOKENS_PER_TURN = 4
+TOKENS_PER_TURN = 1.5  # Few, so that a CPU's slow sampling does not hide the time in tools.
 CALL = '<tool_call>{"name": "wait"}</tool_call>'
 
 
@@ -39,12 +39,12 @@ def async_tool(slow_share):
 
 
 def prepare_calling_model(folder):
-    """A random model in which a whole call is one token, drawn every few tokens whatever came before."""
+    """A random model in which a whole call is one token, drawn at a fixed rate whatever came before."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from workloads import prepare_model
 
-    path = prepare_model("random-small", folder)
+    path = prepare_model("random-shallow", folder)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
     tokenizer.add_tokens([CALL])
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -59,7 +59,7 @@ def prepare_calling_model(folder):
 
 
 def run(settings, tool, slow_share, workers):
-    """Means over the steps: of their seconds, and of the seconds that their slowest episodes spent in the tool."""
+    """Mean seconds of a step, of its slowest episode's calls, and of the slowest call of each turn added up."""
     import rlcli
 
     tools = [{"path": f"slow_tools.{tool}", "kwargs": {"slow_share": slow_share}}]
@@ -67,13 +67,13 @@ def run(settings, tool, slow_share, workers):
     metrics, rollouts = (
         list(map(json.loads, (output / f"{log}.jsonl").read_text().splitlines())) for log in ("metrics", "rollouts")
     )
-    slowest = dict.fromkeys((row["step"] for row in metrics), 0)
-    for row in rollouts:
-        waits = [int(message["content"]) for message in row["messages"] if message["role"] == "tool"]
-        assert len(waits) == CALLS, row["messages"]
-        slowest[row["step"]] = max(slowest[row["step"]], sum(waits))
-    timed = metrics[2:]  # The first steps start the tools' processes.
-    return fmean(row["time/step"] for row in timed), fmean(slowest[row["step"]] for row in timed)
+    steps = []
+    for step in metrics[2:]:  # The first steps start the tools' processes.
+        episodes = [row["messages"] for row in rollouts if row["step"] == step["step"]]
+        waits = [[int(turn["content"]) for turn in turns if turn["role"] == "tool"] for turns in episodes]
+        assert {len(calls) for calls in waits} == {CALLS}, episodes
+        steps.append((step["time/step"], max(map(sum, waits)), sum(map(max, zip(*waits, strict=True)))))
+    return [fmean(column) for column in zip(*steps, strict=True)]
 
 
 def measure(arguments, folder):
@@ -84,6 +84,8 @@ def measure(arguments, folder):
     model = in_new_process(prepare_calling_model, folder)
     Path(folder, "prompts.jsonl").write_text(json.dumps({"prompt": "w1 w2 w3", "answer": "0"}))
     settings = base_config(model, f"{folder}/prompts.jsonl", Path(folder, "out"))
+    # All weights are trained, as vLLM's CPU build is slow with an adapter.
+    settings = {key: value for key, value in settings.items() if not key.startswith(("adapter", "lora_"))}
     settings["trl"] |= {"use_vllm": True, "reward_funcs": ["workloads.variety"], "beta": 0}
     settings |= {"vllm": {"executable": arguments.vllm, "max_model_len": 1024, "enable_prefix_caching": True}}
     settings |= {"max_steps": arguments.steps + 2, "prompts_per_step": 4}
@@ -96,12 +98,13 @@ def measure(arguments, folder):
             while "vLLM is ready" not in Path(log.name).read_text():
                 assert server.poll() is None, Path(log.name).read_text()
                 time.sleep(0.5)
-            rest, _ = in_new_process(run, settings, "async_tool", 0, 4)
+            rest, _, _ = in_new_process(run, settings, "async_tool", 0, 4)
             print(f"With no slow call, a step takes {rest:.1f} s.\n")
-            print("| Tool | `tool_workers` | Slowest episode in tools, s | Step, s |\n|---|---|---|---|")
+            print("| Tool | `tool_workers` | Slowest episode, s | Turn by turn, s | Step, s |\n|---|---|---|---|---|")
             for tool, workers in (("async_tool", 4), ("plain_tool", 4), ("plain_tool", 16)):
-                step, slowest = in_new_process(run, settings, tool, SLOW_SHARE, workers)
-                print(f"| {tool.removesuffix('_tool')} | {workers} | {slowest:.1f} | {step:.1f} |", flush=True)
+                step, slowest, by_turn = in_new_process(run, settings, tool, SLOW_SHARE, workers)
+                kind = tool.removesuffix("_tool")
+                print(f"| {kind} | {workers} | {slowest:.1f} | {by_turn:.1f} | {step:.1f} |", flush=True)
         finally:
             server.terminate()
 

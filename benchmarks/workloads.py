@@ -12,6 +12,7 @@ RANDOM_PROMPT_TOKENS = {"short": 90, "long": 700}
 # Layers, hidden size, intermediate size, heads, key heads and vocabulary. The large two have Qwen2.5's shapes.
 RANDOM_MODELS = {
     "random-tiny": (2, 64, 128, 4, 2, 512),
+    "random-shallow": (1, 64, 128, 2, 2, 512),
     "random-small": (4, 256, 768, 4, 2, 2048),
     "random-0.5b": (24, 896, 4864, 14, 2, 151_936),
     "random-1.5b": (28, 1536, 8960, 12, 2, 151_936),
