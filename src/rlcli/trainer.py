@@ -1,7 +1,7 @@
 """The training loop. `train_step` is one step of GRPO or GDPO, from top to bottom.
 
-With several processes only the first runs this file. The others repeat its calls on the learner and the built-in
-sampler, as `parallel/world.py` explains.
+The sampler, which is vLLM or the model itself, generates text. The stream hands it prompts and has its answers scored.
+The learner owns the weights. With several processes only the first runs this file, as `parallel/world.py` explains.
 """
 
 import logging
@@ -56,7 +56,7 @@ class Trainer:
     def train_step(self) -> None:
         step, started = self.steps_done + 1, time.perf_counter()
 
-        # 1. Sync. The sampler takes up the current weights. A vLLM server must also prove that it has them.
+        # 1. Sync. The sampler takes up the current weights. A vLLM server is then checked, so none is stale.
         self.sampler.sync(version=self.steps_done)
         synced = time.perf_counter()
 
@@ -65,10 +65,10 @@ class Trainer:
         batch.metrics |= self.sampler.metrics()
 
         # 3. Credit. An episode's advantage says how much better it scored than the others of its group. Episodes
-        # then become samples, in which each token has that advantage and a weight in the loss.
+        # then become samples, in which each token has that advantage and its share of the loss.
         assign_advantages(batch.groups, self.credit)
         minibatches = make_minibatches(batch, self.credit, self.steps_done)
-        batch.metrics |= influence_metrics(batch, self.credit)
+        batch.metrics |= influence_metrics(batch, self.credit)  # How much each reward counted, for the logs.
         batch.metrics |= {"time/sync": synced - started, "time/waiting": time.perf_counter() - started}
 
         self.sampler.make_room()  # A server on our GPUs sleeps through the update.
@@ -82,7 +82,7 @@ class Trainer:
             # 5. Report, to the console, the logs and any trackers.
             self.reporter.step(step, batch, learning, seconds=time.perf_counter() - started)
 
-            self.stream.consume(batch)
+            self.stream.consume(batch)  # Only now does the place in the data move on.
             self.steps_done = step
             self.is_mid_update = False
 
@@ -92,7 +92,8 @@ class Trainer:
             self.reporter.evaluation(self.steps_done, self.stream.held_out_batch(self.steps_done))
 
     def save(self) -> Path:
-        return self.checkpointer.save(self.steps_done, self.stream.state(self.steps_done), self.learner.objective.beta)
+        kl_weight = self.learner.objective.beta
+        return self.checkpointer.save(self.steps_done, self.stream.state(self.steps_done), kl_weight)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.sampler.make_room()

@@ -172,7 +172,7 @@ class Sample:
     weights: "NDArray[Any]"  # A token's share of its update's loss.
     advantages: "NDArray[Any]"
     sampler_logprobs: "NDArray[Any]"  # NaN where the sampler gave none.
-    is_off_policy: "NDArray[Any]"  # Such a token is weighted by an importance ratio.
+    needs_correction: "NDArray[Any]"  # Older weights sampled it, or the sampler's numerics are corrected for.
     candidates: list[list[int]] | None = None
 
 

@@ -77,7 +77,7 @@ def test_the_log_has_every_sequence_of_an_episode():
 def test_only_the_turns_from_older_weights_are_off_policy():
     episode = Episode([turn([5], [7, 8], version=2), turn([5, 7, 8, 20], [9], version=3)], "stop")
     [minibatch] = make_minibatches(batch_of(episode), credit_spec(make_config()), steps_done=3)
-    assert minibatch.samples[0].is_off_policy.tolist() == [True, True, False, False]
+    assert minibatch.samples[0].needs_correction.tolist() == [True, True, False, False]
 
 
 def test_the_formula_of_the_loss_is_at_most_five_calls_from_train_step(project):

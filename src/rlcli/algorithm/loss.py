@@ -1,6 +1,6 @@
-"""The loss is a sum over tokens: weight x (policy term + beta x KL term).
+"""The loss is a sum over tokens: weight x (correction x policy term + beta x KL term).
 
-The weights are fixed for the whole step before it is cut into rows, so no cut can change the gradient.
+The weights are fixed for a whole update before it is cut into rows, so no cut can change the gradient.
 """
 
 import math
@@ -17,9 +17,9 @@ MAX_KL_ERROR = 0.2
 
 
 def token_weights(trained_lengths: Sequence[int], loss_type: LossType, max_length: int) -> list[float]:
-    """The weight of one token of each completion in a step. A masked completion has length 0.
+    """The weight of one token of each completion in an update. A masked completion has length 0.
 
-    `grpo`: arXiv 2402.03300. `dr_grpo`: arXiv 2503.20783. `dapo`, and `bnpo` over a step: arXiv 2503.14476.
+    `grpo`: arXiv 2402.03300. `dr_grpo`: arXiv 2503.20783. `dapo`, and `bnpo` over an update: arXiv 2503.14476.
     """
     completions, tokens = len(trained_lengths), sum(trained_lengths)
 

@@ -38,7 +38,7 @@ def shard(
         for module in modules:
             fully_shard(module, mp_policy=precision, **options)
     for unit in _units(root):
-        # Token weights already divide by the whole step, so ranks must add their gradients, not average them.
+        # Token weights already divide by the whole update, so ranks must add their gradients, not average them.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
 

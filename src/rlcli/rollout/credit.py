@@ -1,6 +1,6 @@
 """Credit: from the rewards of groups to advantages, and from episodes to the samples that the learner trains on.
 
-The formulas are in `algorithm/advantages.py`. Everything is judged over the whole step, before it is cut into rows.
+The formulas are in `algorithm/advantages.py`. Advantages are over a whole step, and token weights over an update.
 """
 
 import math
@@ -23,7 +23,7 @@ def assign_advantages(groups: Sequence[Group], spec: CreditSpec) -> None:
     """Set each episode's advantage."""
     if not groups:
         return
-    bound = spec.max_reward_clip or math.inf
+    bound = spec.max_reward_clip or math.inf  # Despite its name, this bounds the advantage.
     advantages_PG = _advantages(groups, spec).clamp(-bound, bound)
     for group, advantages in zip(groups, advantages_PG.tolist(), strict=True):
         for episode, advantage in zip(group.episodes, advantages, strict=True):
@@ -49,7 +49,7 @@ def _reward_table(groups: Sequence[Group]) -> Tensor:
 
 def make_minibatches(batch: Batch, spec: CreditSpec, steps_done: int) -> list[Minibatch]:
     """One for each update of the step. By default there is just one."""
-    if not batch.groups:  # A sample of no weight still gives the step its entropy.
+    if not batch.groups:  # Every group was dropped. One sample of no weight is run, so that the entropy is logged.
         episode = batch.dropped[0].episodes[0]
         return [Minibatch(list(_samples(episode, 0, 0.0, np.zeros(episode.sampled_length), spec, steps_done)), 0)]
 
@@ -77,7 +77,8 @@ def cut_by_tokens(lengths: Sequence[int], parts: int) -> list[int]:
     for index, end in enumerate(list(accumulate(lengths))[1:], 1):
         by_middle = (2 * end - lengths[index]) * parts // max(2 * total, 1)
         leaves_none_empty = parts - (len(lengths) - index)
-        numbers.append(min(max(by_middle, leaves_none_empty, numbers[-1]), numbers[-1] + 1, parts - 1))
+        moves_on = max(by_middle, leaves_none_empty) > numbers[-1] and numbers[-1] < parts - 1
+        numbers.append(numbers[-1] + moves_on)
     return numbers[: len(lengths)]
 
 
@@ -119,7 +120,7 @@ def _samples(
             weights=_spread(weight, is_sampled, 0.0),
             advantages=_spread(own_advantages, is_sampled, 0.0),
             sampler_logprobs=_spread(logprobs, is_sampled, math.nan),
-            is_off_policy=_spread((versions < steps_done) | spec.corrects_every_token, is_sampled, 0.0).astype(bool),
+            needs_correction=_spread((versions < steps_done) | spec.corrects_every_token, is_sampled, 0.0).astype(bool),
             candidates=candidates,
         )
 

@@ -73,8 +73,9 @@ class Stream:
         seconds: Counter[str] = Counter()
         # This goes round once, unless active sampling replaces the groups that have no signal.
         while len(batch.groups) < size and taken < limit:
-            start, taken = taken, min(limit, taken + size - len(batch.groups))
-            self._admit(taken + ahead, steps_done)
+            start = taken
+            taken = min(limit, start + size - len(batch.groups))
+            self._admit(taken + ahead, steps_done)  # Sampling and scoring begin here, in `GroupRunner.start`.
             groups = [self._runner.loop.wait_for(future) for future in self._futures[start:taken]]
             seconds.update(slowest(groups))
             for group in groups:

@@ -39,7 +39,7 @@ class _Update:
     micro_batches: list[MicroBatch]  # Those of this process.
     episodes: int
     trained_tokens: int
-    is_off_policy: bool
+    needs_correction: bool
 
 
 class Learner:
@@ -88,7 +88,7 @@ class Learner:
         if batch.old_logprobs is None:  # The weights have not changed yet in this step.
             batch.old_logprobs = scores.logprobs.detach()
             if not self._has_dropout:
-                self.objective.compare_with_sampler(batch, scores, update.is_off_policy)
+                self.objective.correct_for_sampler(batch, scores, update.needs_correction)
         loss = self.objective.loss(batch, scores, update.trained_tokens)
         loss.backward()
         return loss.detach()
@@ -112,7 +112,7 @@ class Learner:
     def _prepare(self, minibatches: list[Minibatch]) -> list[_Update]:
         """Pack the samples into rows, and measure all that must be known before the weights change."""
         samples = [sample for minibatch in minibatches for sample in minibatch.samples]
-        is_off_policy = any(sample.is_off_policy.any() for sample in samples)
+        needs_correction = any(sample.needs_correction.any() for sample in samples)
         # With nothing to learn from, one sample still gives the step its entropy and its sampler gap.
         idle = replace(samples[0], weights=0 * samples[0].weights)
         ranks, device = self._world.layout.data_parallel_size, self.policy.hardware.device
@@ -123,9 +123,9 @@ class Learner:
             ours = packs[self._world.data_parallel_rank :: ranks]
             batches = [make_micro_batch(pack, device, self._spec.pad_to_multiple_of) for pack in ours]
             self._measure_reference(batches)
-            self._measure_policy(batches, is_off_policy, is_first_update=not updates)
+            self._measure_policy(batches, needs_correction, is_first_update=not updates)
             tokens = _trained_tokens(minibatch)
-            updates.append(_Update(batches, minibatch.episodes if tokens else 0, max(tokens, 1), is_off_policy))
+            updates.append(_Update(batches, minibatch.episodes if tokens else 0, max(tokens, 1), needs_correction))
         return updates
 
     def _worth_running(self, samples: list[Sample]) -> list[Piece]:
@@ -144,16 +144,16 @@ class Learner:
                     row = replace(batch.row, candidates=None)
                     batch.reference_logprobs = self.policy.logprobs(row, self._temperature)
 
-    def _measure_policy(self, batches: list[MicroBatch], is_off_policy: bool, is_first_update: bool) -> None:
-        """The first update needs no pass for this, as its own forward pass still has the step's starting weights."""
-        if is_first_update and not self._has_dropout:
+    def _measure_policy(self, batches: list[MicroBatch], needs_correction: bool, is_first_update: bool) -> None:
+        """A forward pass with the step's starting weights, for the old log-probs and the sampler's correction."""
+        if is_first_update and not self._has_dropout:  # Its own forward pass gives both, in `_backward`.
             return
         # Dropout's noise is no sampler mismatch, so that is measured without. For the metric alone, one row will do.
-        if is_first_update and not is_off_policy:
+        if is_first_update and not needs_correction:
             batches = batches[:1]
         for batch in batches:
             scores = self.policy.scores(batch.row, self._temperature)
-            self.objective.compare_with_sampler(batch, scores, is_off_policy)
+            self.objective.correct_for_sampler(batch, scores, needs_correction)
             if not is_first_update:
                 batch.old_logprobs = scores.logprobs
 

@@ -91,12 +91,12 @@ class Objective:
         # Ranks that share a row each balance their own slice of it, so their gradients must average, not add.
         return loss.detach() + (loss - loss.detach()) / self._context_size
 
-    def compare_with_sampler(self, batch: MicroBatch, scores: TokenScores, corrects: bool) -> None:
+    def correct_for_sampler(self, batch: MicroBatch, scores: TokenScores, corrects: bool) -> None:
         """Measure how far the sampler's log-probs are from the trainer's, and set the off-policy correction."""
         log_ratio = scores.candidate_logprobs.detach() - batch.sampler_logprobs
         self.tally.add("sampler/logprob_gap", log_ratio.abs(), batch)
         if corrects:
-            log_ratio, spec = log_ratio.where(batch.is_off_policy, 0.0), self._spec
+            log_ratio, spec = log_ratio.where(batch.needs_correction, 0.0), self._spec
             correction = sampler_correction(log_ratio, batch.sample_of, spec.correction_mode, *spec.correction_bounds)
             self.tally.add("sampling/importance_sampling_ratio/mean", correction, batch)
             self.tally.add("sampler/signal_lost", (1 - correction).clamp(min=0), batch)

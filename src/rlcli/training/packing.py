@@ -1,4 +1,7 @@
-"""Pack an update's samples into micro-batches, each of which is one forward pass. Nothing is cut or dropped."""
+"""Pack an update's samples into micro-batches, each of which is one forward pass. Nothing is cut or dropped.
+
+Samples --by prompt--> Piece --fitted together--> Pack --as tensors--> MicroBatch, whose `Row` is what the model reads.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +17,7 @@ from rlcli.models.rows import Row, Segment, build_row
 from rlcli.types import ModelInput, Sample
 
 Piece = list[Sample]  # Samples with the same prompt, which is computed once for all of them.
-Pack = list[Piece]
+Pack = list[Piece]  # What goes into one row.
 
 # Attending to this many keys costs a token about as much as the rest of the model: 6 x a typical hidden size.
 KEYS_PER_TOKEN_COST = 12_000
@@ -110,9 +113,9 @@ class MicroBatch:
     advantages: Tensor
     weights: Tensor
     sampler_logprobs: Tensor
-    is_off_policy: Tensor
+    needs_correction: Tensor
 
-    # The learner measures these before the step's first update.
+    # The learner fills these in, with the weights that the step began with.
     reference_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     correction: Tensor | float = 1.0  # The bounded importance ratio between the trainer and the sampler.
@@ -136,7 +139,7 @@ def make_micro_batch(pack: Pack, device: torch.device, multiple_of: int | None =
         advantages=joined(sample.advantages for sample in samples),
         weights=joined(sample.weights for sample in samples),
         sampler_logprobs=joined((sample.sampler_logprobs for sample in samples), padding=math.nan),
-        is_off_policy=joined(sample.is_off_policy for sample in samples),
+        needs_correction=joined(sample.needs_correction for sample in samples),
     )
 
 

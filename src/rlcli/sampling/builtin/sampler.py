@@ -48,7 +48,7 @@ class BuiltinSampler:
         self._queue: list[Waiting] = []
 
     def sync(self, version: int) -> None:
-        self._version = version
+        self._version = version  # It samples from the policy itself, so there is nothing to copy.
 
     async def generate(self, request: Request) -> Completion:
         completion: asyncio.Future[Completion] = asyncio.Future()

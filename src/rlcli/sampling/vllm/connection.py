@@ -97,7 +97,7 @@ class Connection:
         self.client = server.client
         self.is_open = False
         self.is_asleep = False
-        self.target: dict[str, str] = {}  # Goes into every request. It is replaced whole, as other threads read it.
+        self.request_fields: dict[str, str] = {}  # It is replaced whole, as other threads read it.
 
     def open(self) -> None:
         """Wait for the server, take the lease, and undo whatever a killed run left half done."""
@@ -117,7 +117,7 @@ class Connection:
         self.is_asleep = self.facts.can_sleep and not self.server.is_ours
         self.wake()
         client.post("/resume")
-        self.target = {"model": self.facts.model}
+        self.request_fields = {"model": self.facts.model}
         self.is_open = True
 
     @property
@@ -177,7 +177,7 @@ class Connection:
         return self.client.loop.run(self.complete(body, replica))["choices"][0]
 
     async def complete(self, body: dict[str, Any], replica: int | None) -> Any:
-        return await self.client.complete(self.target | body, replica if self.facts.replicas > 1 else None)
+        return await self.client.complete(self.request_fields | body, replica if self.facts.replicas > 1 else None)
 
 
 def by_token_id(top_logprobs: dict[str, float]) -> dict[int, float]:

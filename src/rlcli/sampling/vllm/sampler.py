@@ -77,7 +77,7 @@ class SyncedServer:
         completion = completion[: self.connection.use.context_length - len(prompt) - 1]
         if not (is_idle and completion):
             return self.probe_gap
-        theirs = self.when_in_sync(lambda: self.connection.logprobs(prompt, completion))
+        theirs = self._when_in_sync(lambda: self.connection.logprobs(prompt, completion))
         return mean_gap(self._policy.logprobs(prompt, completion), theirs)
 
     def make_room(self) -> None:
@@ -95,7 +95,11 @@ class SyncedServer:
     def close(self) -> None:
         self._weights.close()
 
-    def when_in_sync(self, work: Callable[[], T]) -> T:
+    def sync(self) -> None:
+        """Send the current weights, unless the server has them. `WeightSync.update` does the work."""
+        self._when_in_sync(lambda: None)
+
+    def _when_in_sync(self, work: Callable[[], T]) -> T:
         """Do the work on a server that is known to have the current weights, and again if it dies meanwhile."""
         while True:
             try:
@@ -115,7 +119,7 @@ class SyncedServer:
         if failure and restarts == self._restarts:
             self._served_version, self._failure = None, failure
         if self._served_version is None or self.connection.is_asleep:
-            self.when_in_sync(lambda: None)
+            self.sync()
 
     def _bring_up_to_date(self) -> None:
         if self.connection.use.shares_gpus:
@@ -155,7 +159,7 @@ class VllmSampler:
         if self.servers[0].connection.use.versions_in_flight == 1:
             self._loop.wait_for(self._is_idle.wait())
         for server in self.servers:
-            server.when_in_sync(lambda: None)
+            server.sync()
 
     async def generate(self, request: Request) -> Completion:
         if request.shared_by == 1:

@@ -26,7 +26,7 @@ from rlcli.system.errors import RunError
 
 
 class WeightSync:
-    """The proofs last for the whole run. What `_attach` sets begins anew with each server process."""
+    """`update` is the sync. The proofs' history outlives a restart of the server, and `_attach` resets the rest."""
 
     route: str  # For the user.
     _full: FileTransfer | NcclTransfer
@@ -49,7 +49,7 @@ class WeightSync:
         connection, policy = self._connection, self._policy.policy
         client, facts, use = connection.client, connection.facts, connection.use
         self._dtype: torch.dtype = getattr(torch, facts.dtype)
-        self._answers: list[Answer] | None = None  # The replicas' answers to the latest probe.
+        self._answers: list[Answer] = []  # The replicas' answers to the latest probe.
         self._base_held: list[Checksums] = []  # Under an adapter the base weights must never change.
         self._base_is_stale = use.base_differs or not connection.has_original_weights
         sends_adapter = has_plain_adapter(policy.model, facts.max_lora_rank)
@@ -89,21 +89,25 @@ class WeightSync:
         is_proved = self._base_proof.judge(by_part(sent.items()), self._connection.checksums(), version)
         answers, gap = self._probe.read()
         # Running requests must never meet weights that were changed on purpose.
-        may_challenge = self._connection.use.versions_in_flight == 1 or self._answers is None
+        may_challenge = self._connection.use.versions_in_flight == 1 or self._is_first_sync
         if not is_proved and may_challenge and self._may_be_stale(answers):
-            self._send_all(lambda: self._weights(is_challenge=True))
-            challenged = self._probe.answers()
-            self._send_all(self._weights)
-            self._require_change(answers, challenged, version)
-            self._require_change(challenged, self._probe.answers(), version)
+            self._challenge_all(answers, version)
         self._answers = answers
         return gap
+
+    def _challenge_all(self, answers: list[Answer], version: int) -> None:
+        """Send altered weights, and then the real ones again. The server's answers must change both times."""
+        self._send_all(lambda: self._weights(is_challenge=True))
+        challenged = self._probe.answers()
+        self._send_all(self._weights)
+        self._require_change(answers, challenged, version)
+        self._require_change(challenged, self._probe.answers(), version)
 
     def _update_adapter(self, adapter: AdapterTransfer, version: int) -> float:
         connection = self._connection
         if self._base_is_stale:
-            self._update_all(version)
-            self._base_is_stale, self._answers = False, None
+            self._update_all(version)  # Under an adapter, this sends the base weights alone.
+            self._base_is_stale, self._answers = False, []
         connection.wake()
         if connection.sleeps:
             base_held = connection.checksums()
@@ -113,7 +117,7 @@ class WeightSync:
 
         matrices = self._policy.adapter_weights(self._dtype)
         name = adapter.send(matrices, version)
-        connection.target = connection.target | {"model": name}
+        connection.request_fields = connection.request_fields | {"model": name}
         answers, gap = self._probe.read()  # First, as a request loads the adapter into the slot that checksums read.
         sent = by_part((key, checksum(matrix)) for key, matrix in matrices.items())
         held = connection.checksums(adapter=name)
@@ -121,15 +125,19 @@ class WeightSync:
         is_proved = self._adapter_proof.judge(sent, held, version)
 
         # Checksums show that an adapter is loaded, and not that requests use it. This challenge costs little.
-        should_differ = self._adapter_proof.has_changed or self._answers is None
+        should_differ = self._adapter_proof.has_changed or self._is_first_sync
         if not is_proved or (should_differ and self._may_be_stale(answers)):
             with adapter.on_trial({key: proof.challenge(matrix) for key, matrix in matrices.items()}) as trial:
                 self._require_change(answers, self._probe.answers(adapter=trial), version)
         self._answers = answers
         return gap
 
+    @property
+    def _is_first_sync(self) -> bool:
+        return not self._answers
+
     def _may_be_stale(self, answers: list[Answer]) -> bool:
-        return self._answers is None or bool(proof.repeating(self._answers, answers))
+        return self._is_first_sync or bool(proof.repeating(self._answers, answers))
 
     def _require_change(self, before: list[Answer], after: list[Answer], version: int) -> None:
         if replicas := proof.repeating(before, after):
@@ -155,7 +163,7 @@ class WeightSync:
             client.post("/pause", mode="keep", clear_cache=False)
         self._full.send(weights)
         # Running requests may hold the cache, so it cannot always be cleared. A new salt hides it from later ones.
-        connection.target = connection.target | {"cache_salt": uuid4().hex}
+        connection.request_fields = connection.request_fields | {"cache_salt": uuid4().hex}
         connection.wake()
         client.post("/resume" if is_in_flight else "/reset_prefix_cache")
 
