@@ -9,7 +9,7 @@ import torch.distributed as dist
 from rlcli.config.schedule import make_layout
 from rlcli.models.hardware import Hardware
 from rlcli.models.rows import Segment, build_row
-from rlcli.models.weights import checkpoint_weights
+from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.sharding import local
 from rlcli.parallel.world import World
 from tests.support.batches import make_batch, make_config, make_learner, perturb, weight_change
@@ -45,7 +45,7 @@ def run_case(keys, processes, unmasked=None, dtype="float32"):
         "logprobs": logprobs,
         "change": change,
         "metrics": metrics,
-        "merged": flat(tensor for _, tensor in checkpoint_weights(policy, torch.float32)),
+        "merged": flat(tensor for _, tensor in GatheredPolicy(policy).weights(torch.float32)),
         "share_held": sum(local(tensor).numel() for tensor in held) / sum(tensor.numel() for tensor in held),
     }
 

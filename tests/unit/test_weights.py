@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from rlcli.models import weights
 from rlcli.models.hardware import Hardware
-from rlcli.models.weights import checkpoint_weights, has_plain_adapter, save_shards
+from rlcli.models.weights import GatheredPolicy, has_plain_adapter, save_shards
 from tests.support.batches import LORA, make_config, make_policy, perturb
 from tests.support.plain import load_plain, plain_logprobs
 from tests.support.tiny import ARCHITECTURES
@@ -16,7 +16,10 @@ from tests.support.tiny import ARCHITECTURES
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_without_the_adapter_the_weights_are_those_in_the_models_files(name, tiny_model):
     policy = make_policy(make_config(tiny_model(name)))
-    sent, stored = dict(checkpoint_weights(policy, torch.float32)), load_file(f"{tiny_model(name)}/model.safetensors")
+    sent, stored = (
+        dict(GatheredPolicy(policy).weights(torch.float32)),
+        load_file(f"{tiny_model(name)}/model.safetensors"),
+    )
     if policy.causal_lm.config.tie_word_embeddings:
         assert torch.equal(sent.pop("lm_head.weight"), policy.causal_lm.get_input_embeddings().weight)
     torch.testing.assert_close(sent, stored, atol=0, rtol=0)
@@ -37,7 +40,7 @@ def test_merged_weights_compute_what_the_adapter_does(name, keys, is_plain, tiny
     policy = make_policy(make_config(tiny_model(name), **LORA | keys))
     perturb(policy)
     assert has_plain_adapter(policy.model, max_rank=8) == is_plain
-    save_shards(checkpoint_weights(policy, torch.float32), tmp_path)
+    save_shards(GatheredPolicy(policy).weights(torch.float32), tmp_path)
     policy.causal_lm.config.save_pretrained(tmp_path)
 
     adapted = copy.deepcopy(policy.model)
@@ -51,9 +54,9 @@ def test_merged_weights_compute_what_the_adapter_does(name, keys, is_plain, tiny
 def test_merging_100_times_leaves_a_bf16_base_bit_identical(tiny_model):
     policy = make_policy(make_config(tiny_model(), **LORA), Hardware(torch.device("cpu"), torch.bfloat16))
     perturb(policy)
-    before, first = copy.deepcopy(policy.state_dict()), dict(checkpoint_weights(policy, torch.bfloat16))
+    before, first = copy.deepcopy(policy.state_dict()), dict(GatheredPolicy(policy).weights(torch.bfloat16))
     for _ in range(100):
-        last = dict(checkpoint_weights(policy, torch.bfloat16))
+        last = dict(GatheredPolicy(policy).weights(torch.bfloat16))
     assert torch.bfloat16 in {tensor.dtype for tensor in before.values()}
     torch.testing.assert_close(policy.state_dict(), before, atol=0, rtol=0)
     torch.testing.assert_close(last, first, atol=0, rtol=0)

@@ -46,7 +46,7 @@ def plan_here(run: Run, world: World) -> DevicePlan:
     work = replace(on_this_machine(work, server_spec(run.config, run.model)), trainers=world.processes_per_node)
     if not run.trains:
         work = work.for_evaluation(run.model)
-    plan = plan_run(work, gpus)
+    plan = plan_or_refuse(work, gpus)
     check_host_memory(work, plan)
     return plan
 
@@ -113,14 +113,6 @@ def as_placed_by_ray(work: Workload, gpus: Sequence[Gpu]) -> tuple[Workload, lis
         return work, list(gpus)
     choices = replace(work.choices, tensor_parallel_size=split, data_parallel_size=replicas)
     return replace(work, choices=choices), [replace(gpu, node=0) for gpu in gpus[:reserved]]
-
-
-def plan_run(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
-    """Raises UserError, with the changes that would help, if the run does not fit."""
-    plan = plan_or_refuse(work, gpus)
-    for note in plan.notes:
-        log.warning(note)
-    return plan
 
 
 def check_host_memory(work: Workload, plan: DevicePlan) -> None:

@@ -14,7 +14,6 @@ from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chos
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes
 from rlcli.config.origin import dotted
-from rlcli.config.resolve import server_spec
 from rlcli.config.rules import broken_rules
 from rlcli.config.schedule import make_schedule
 from rlcli.config.schema import Config
@@ -201,7 +200,7 @@ def check_machine(config: Config, model: ModelSpec, problems: Problems) -> None:
         problems.add("`adapter: qlora` needs bitsandbytes. Run `pip install bitsandbytes`.")
     if visible_gpus():
         problems.attempt(check_compiler)
-    server = server_spec(config, model)
+    server = resolve.server_spec(config, model)
     with problems.collecting():
         if config.trl.use_vllm is not False and not find_servers(server):
             require_executable(server)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rlcli.commands.choices import with_adapters_own_settings
-from rlcli.commands.devices import describe_run, plan_run, with_default_processes
+from rlcli.commands.devices import describe_run, with_default_processes
 from rlcli.commands.servers import start_server, with_staged_model
 from rlcli.config.resolve import model_spec, server_spec
 from rlcli.config.schedule import make_layout
@@ -19,6 +19,7 @@ from rlcli.config.specs import Layout
 from rlcli.data.renderer import load_tokenizer
 from rlcli.models.loading import load_model_config
 from rlcli.planning.plan import DevicePlan, Gpu, visible_gpus
+from rlcli.planning.planner import plan_or_refuse
 from rlcli.planning.workload import ModelSize, measure_model
 from rlcli.reporting.preview import device_lines
 from rlcli.sampling.vllm import registry
@@ -76,7 +77,8 @@ def _beside_trainers(config: Config, size: ModelSize, gpus: list[Gpu], trainers:
     layout = make_layout(config, trainers) if trainers else Layout()
     work = describe_run(config, size, layout, gpus)
     choices = replace(work.choices, use_vllm=True)
-    return plan_run(replace(work, trainers=trainers, choices=choices, needs_server=True, running_server=None), gpus)
+    work = replace(work, trainers=trainers, choices=choices, needs_server=True, running_server=None)
+    return plan_or_refuse(work, gpus)
 
 
 def _usual_trainers(config: Config, gpus: list[Gpu]) -> int:

@@ -12,7 +12,6 @@ from rlcli.commands.devices import (
     check_host_memory,
     describe_run,
     on_this_machine,
-    plan_run,
     with_default_processes,
 )
 from rlcli.commands.prepare import Run, check_model, check_training, check_without_tokenizer, context_length, prepare
@@ -24,6 +23,7 @@ from rlcli.data.tasks import TaskSet, prompt_limit
 from rlcli.models.hardware import select_hardware
 from rlcli.planning import memory, training
 from rlcli.planning.plan import NO_PLAN, DevicePlan, Gpu, copies_of, parse_gpus, visible_gpus
+from rlcli.planning.planner import plan_or_refuse
 from rlcli.planning.workload import ModelSize, Workload
 from rlcli.rewards.function import Reward
 from rlcli.rewards.scoring import STANDARD_ARGUMENTS, make_call
@@ -168,7 +168,7 @@ def _devices(
         if len(described) < layout.processes:
             problems.add(f"--gpus: {layout.processes} processes need as many GPUs, not {len(described)}.")
         else:
-            plan = problems.attempt(plan_run, *placed)
+            plan = problems.attempt(plan_or_refuse, *placed)
     else:
         hardware = select_hardware(resolve.model_spec(config))
         devices, device_bytes = str(hardware), hardware.memory_bytes
@@ -192,7 +192,7 @@ def _devices(
 def _plan_for_this_machine(config: Config, work: Workload, gpus: list[Gpu]) -> DevicePlan:
     with suppress(UserError):  # `check_machine` has reported it.
         work = on_this_machine(work, resolve.server_spec(config, resolve.model_spec(config)))
-    plan = plan_run(work, gpus)
+    plan = plan_or_refuse(work, gpus)
     check_host_memory(work, plan)
     return plan
 

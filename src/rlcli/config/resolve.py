@@ -8,7 +8,7 @@ from rlcli.config import specs
 from rlcli.config.code_paths import transform_path
 from rlcli.config.schema import Config
 from rlcli.config.sections import DatasetConfig
-from rlcli.config.specs import FunctionSpec, SearchPath
+from rlcli.config.specs import FunctionSpec
 from rlcli.system.secrets import hide_in_data
 
 Spec = TypeVar("Spec")
@@ -21,10 +21,6 @@ def _copy(spec: type[Spec], *sections: object, **given: Any) -> Spec:
             if field.name not in given and hasattr(section, field.name):
                 given[field.name] = getattr(section, field.name)
     return spec(**given)
-
-
-def search_path(config: Config) -> SearchPath:
-    return SearchPath(config.folders)
 
 
 def model_spec(config: Config) -> specs.ModelSpec:
@@ -54,7 +50,6 @@ def tokenizer_spec(config: Config) -> specs.TokenizerSpec:
         config,
         name=config.tokenizer_config or config.base_model,
         key="tokenizer_config" if config.tokenizer_config else "base_model",
-        search=search_path(config),
         revision=config.revision_of_model,
         special_tokens=config.special_tokens.model_dump(exclude_none=True),
     )
@@ -69,17 +64,16 @@ def data_spec(config: Config) -> specs.DataSpec:
 
 
 def _dataset_spec(config: Config, entry: DatasetConfig, list_key: str, index: int) -> specs.DatasetSpec:
-    key, search = f"{list_key}[{index}]", search_path(config)
+    key = f"{list_key}[{index}]"
     transform = None
     if entry.type and entry.type != "passthrough":
-        transform = FunctionSpec(transform_path(entry.type), f"{key}.type", search)
+        transform = FunctionSpec(transform_path(entry.type), f"{key}.type", config.search)
     place = {"key": key, "index": index, "is_for_evaluation": list_key == "test_datasets"}
-    return _copy(specs.DatasetSpec, entry, search=search, transform=transform, **place)
+    return _copy(specs.DatasetSpec, entry, search=config.search, transform=transform, **place)
 
 
 def _function_specs(config: Config, key: str, entries: list[Any]) -> list[FunctionSpec]:
-    search = search_path(config)
-    return [_copy(FunctionSpec, entry, key=f"{key}[{index}]", search=search) for index, entry in enumerate(entries)]
+    return [_copy(FunctionSpec, entry, config, key=f"{key}[{index}]") for index, entry in enumerate(entries)]
 
 
 def rewards_spec(config: Config) -> specs.RewardsSpec:
@@ -105,7 +99,7 @@ def server_spec(config: Config, model: specs.ModelSpec) -> specs.ServerSpec:
         config.vllm,
         config.rollout,
         model_name=f"{name}@{model.revision}" if model.revision else name,
-        search=search_path(config),
+        search=config.search,
         server_host=config.trl.vllm_server_host,
         server_port=config.trl.vllm_server_port,
         timeout=config.trl.vllm_server_timeout,
@@ -151,7 +145,7 @@ def optimizer_spec(config: Config) -> specs.OptimizerSpec:
 def output_spec(config: Config) -> specs.OutputSpec:
     inputs = {key: found for key, path in config.input_paths.items() if (found := config.find(path))}
     folder = Path(config.output_dir).expanduser()
-    return _copy(specs.OutputSpec, config, folder=folder, inputs=inputs, search=search_path(config))
+    return _copy(specs.OutputSpec, config, folder=folder, inputs=inputs)
 
 
 def report_spec(config: Config) -> specs.ReportSpec:

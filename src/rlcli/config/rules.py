@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from rlcli.config.axolotl.templates import unknown_template
 from rlcli.config.code_paths import is_function_path, is_model_path, transform_path
 from rlcli.config.schema import Config
-from rlcli.config.specs import SearchPath
 
 FUNCTION_FORMS = "Write it as `module.function` or `file.py:function`"
 
@@ -54,7 +53,7 @@ def broken_rules(config: Config) -> Iterator[str]:
 
 def _impossible_paths(config: Config) -> Iterator[str]:
     for index, reward in enumerate(config.trl.reward_funcs):
-        if not is_function_path(reward.path) and not is_model_path(reward.path, SearchPath(config.folders)):
+        if not is_function_path(reward.path) and not is_model_path(reward.path, config.search):
             yield (
                 f"`trl.reward_funcs[{index}]`: `{reward.path}` cannot name a reward. "
                 f"{FUNCTION_FORMS}, or give a reward model's Hub id or folder."

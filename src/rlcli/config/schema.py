@@ -288,6 +288,10 @@ class Config(Section):
         """Where relative and dotted paths are looked up, in order."""
         return list(dict.fromkeys([Path.cwd(), *(Path(p).expanduser().resolve() for p in self.search_paths)]))
 
+    @property
+    def search(self) -> SearchPath:
+        return SearchPath(self.folders)
+
     def as_written(self) -> dict[str, Any]:
         """Every setting, and the keys of dataset entries that only a transform reads."""
         settings = self.model_dump(mode="json")
@@ -297,8 +301,8 @@ class Config(Section):
 
     def find(self, path: str) -> Path | None:
         """The file or folder that a path in this config names, if there is one."""
-        return SearchPath(self.folders).find(path)
+        return self.search.find(path)
 
     def locate(self, name: str) -> str:
         """A local folder's full path, or else the name unchanged, for the Hub."""
-        return SearchPath(self.folders).locate(name)
+        return self.search.locate(name)

@@ -55,10 +55,20 @@ class GatheredPolicy:
         row = build_row([Segment(prompt, [[token] for token in tokens])], self.policy.hardware.device)
         return self.policy.logprobs(row, temperature=1.0).tolist()
 
+    @torch.no_grad()
     def weights(
         self, dtype: torch.dtype, merged: bool = True, without: str | None = None
     ) -> Generator[tuple[str, Tensor], None, None]:
-        yield from checkpoint_weights(self.policy, dtype, merged, without)
+        """Every weight, gathered one layer at a time, with the adapter merged into a copy or left out.
+
+        A tied head is listed beside its embeddings. Without it vLLM reports success and keeps the old head.
+        """
+        model, device = self.policy.causal_lm, self.policy.hardware.device
+        wanted = ((name, tensor) for name, tensor in _weights(model, "", merged) if name != without)
+        # By layer: transformers fuses some weights on loading, and unfusing all at once would double them.
+        for _, layer in groupby(wanted, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
+            converted = {n: t.to(device, dtype if t.is_floating_point() else t.dtype) for n, t in layer}
+            yield from revert_weight_conversion(model, converted).items()
 
     @torch.no_grad()
     def adapter_weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -89,21 +99,6 @@ class GatheredPolicy:
         if self.policy.world.is_leader:
             state = {name: tensor.clone() for name, tensor in state.items()}  # safetensors refuses tied tensors.
             model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=with_embeddings)
-
-
-@torch.no_grad()
-def checkpoint_weights(
-    policy: Policy, dtype: torch.dtype, merged: bool = True, without: str | None = None
-) -> Iterator[tuple[str, Tensor]]:
-    """Every weight, gathered one layer at a time, with the adapter merged into a copy or left out.
-
-    A tied head is listed beside its embeddings. Without it vLLM reports success and keeps the old head.
-    """
-    model, device = policy.causal_lm, policy.hardware.device
-    # By layer: transformers fuses some weights on loading, and unfusing all at once would double them.
-    for _, layer in groupby(_weights(model, "", merged), key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):
-        converted = {n: t.to(device, dtype if t.is_floating_point() else t.dtype) for n, t in layer if n != without}
-        yield from revert_weight_conversion(model, converted).items()
 
 
 def _weights(module: Any, prefix: str, merged: bool) -> Iterator[tuple[str, Tensor]]:

@@ -96,7 +96,7 @@ class DevicePlan:
     vllm_sleeps: bool = False
     wave_bytes: int | None = None  # What the built-in sampler may use on a GPU.
     gpus: list[GpuPlan] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    warning: str | None = None
 
     @property
     def shares_gpus_with_vllm(self) -> bool:

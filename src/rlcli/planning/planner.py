@@ -7,6 +7,7 @@ is room for both.
 When a run does not fit, the single changes with which it would are found by planning each of them.
 """
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from rlcli.planning.plan import DevicePlan, DoesNotFit, Gpu, GpuPlan, Rows, Use,
 from rlcli.planning.workload import CONFIG_KEYS, RunningServer, Workload
 from rlcli.sampling.vllm.command import ServerPlan
 from rlcli.system.errors import UserError
+
+log = logging.getLogger(__name__)
 
 LARGEST_SHARE = 0.9  # Of a GPU's memory, for vLLM.
 USUAL_RANK = 16
@@ -42,7 +45,7 @@ def plan_devices(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
             raise
         plan = _with_builtin_sampler(work, gpus)
         note = f"vLLM does not fit, so the built-in sampler is used, which is several times slower. {obstacle}"
-        return replace(plan, notes=[note])
+        return replace(plan, warning=note)
 
 
 def _on_cpu(work: Workload) -> DevicePlan:
@@ -227,9 +230,12 @@ def _route(work: Workload, server: ServerPlan) -> str:
 
 def plan_or_refuse(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
     try:
-        return plan_devices(work, gpus)
+        plan = plan_devices(work, gpus)
     except DoesNotFit as obstacle:
         raise UserError(f"The run does not fit. {obstacle}\n{_advice(work, gpus)}") from None
+    if plan.warning:
+        log.warning(plan.warning)
+    return plan
 
 
 def _advice(work: Workload, gpus: Sequence[Gpu]) -> str:

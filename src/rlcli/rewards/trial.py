@@ -75,7 +75,8 @@ class _Trial:
         if isinstance(scores, CallFailed):
             self._blame(reward, scores)
             return reward
-        if self._has_weight(reward) and (fault := self._measures_lists(reward, scores) or _constancy(scores)):
+        has_weight = all(self._spec.weights[reward.index : reward.index + 1])
+        if has_weight and (fault := self._measures_lists(reward, scores) or _constancy(scores)):
             log.warning(f"The reward `{reward.name}` {fault}")
         return replace(reward, probe_scores=tuple(sorted({score for some in scores for score in some})))
 
@@ -147,9 +148,6 @@ class _Trial:
                 f"{_named(reward)} hangs on probe completions. {failure} Fix it, or raise `rewards.timeout`."
             )
         log.warning(f"The reward `{reward.name}` is not checked. {failure}")
-
-    def _has_weight(self, reward: Reward) -> bool:
-        return all(self._spec.weights[reward.index : reward.index + 1])
 
     def _measures_lists(self, reward: Reward, scores: list[set[float]]) -> str | None:
         def varies_on_chats(outcome: Outcome) -> bool:

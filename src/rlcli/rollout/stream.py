@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import lru_cache
 from statistics import fmean
 from typing import Any, TypeVar
@@ -42,30 +43,22 @@ T = TypeVar("T")
 MOST_REFILLS, FEWEST_TRIES = 32, 256
 
 
+@dataclass
 class Stream:
-    def __init__(
-        self,
-        tasks: TaskSet,
-        held_out: TaskSet | None,
-        runner: "GroupRunner",
-        spec: StreamSpec,
-        credit: CreditSpec,
-        schedule: Schedule,
-    ) -> None:
-        self.held_out = held_out
-        self._tasks = tasks
-        self._runner = runner
-        self._spec = spec
-        self._credit = credit
-        self._schedule = schedule
-        self._position = 0  # The tasks that finished steps have used.
-        self._queue: list[Group] = []
-        self._futures: list[Future[Group]] = []  # One for each group of the queue, once that has started.
+    tasks: TaskSet
+    held_out: TaskSet | None
+    runner: "GroupRunner"
+    spec: StreamSpec
+    credit: CreditSpec
+    schedule: Schedule
+    _position: int = 0  # The tasks that finished steps have used.
+    _queue: list[Group] = field(default_factory=list)
+    _futures: list[Future[Group]] = field(default_factory=list)  # One for each group of the queue that has started.
 
     def next_batch(self, steps_done: int) -> Batch:
         """Its groups stay in the queue until `consume`, so a run that stops before then comes back to them."""
-        size, spec = self._schedule.prompts_per_step, self._spec
-        later_steps = max(0, self._schedule.steps - steps_done - 1)
+        size, spec = self.schedule.prompts_per_step, self.spec
+        later_steps = max(0, self.schedule.steps - steps_done - 1)
         ahead = size * min(spec.async_steps, later_steps)
         limit = max(MOST_REFILLS * size, FEWEST_TRIES) if spec.active_sampling else size
 
@@ -76,10 +69,10 @@ class Stream:
             start = taken
             taken = min(limit, start + size - len(batch.groups))
             self._admit(taken + ahead, steps_done)  # Sampling and scoring begin here, in `GroupRunner.start`.
-            groups = [self._runner.loop.wait_for(future) for future in self._futures[start:taken]]
+            groups = [self.runner.loop.wait_for(future) for future in self._futures[start:taken]]
             seconds.update(slowest(groups))
             for group in groups:
-                if spec.drops_groups and not has_signal(group, self._credit):
+                if spec.drops_groups and not has_signal(group, self.credit):
                     batch.dropped.append(group)
                 else:
                     batch.groups.append(group)
@@ -95,7 +88,7 @@ class Stream:
 
     def held_out_batch(self, steps_done: int) -> Batch:
         assert self.held_out
-        return self._runner.evaluate(self.held_out, self._spec.evaluation_group_size, self._spec.seed, steps_done)
+        return self.runner.evaluate(self.held_out, self.spec.evaluation_group_size, self.spec.seed, steps_done)
 
     def state(self, steps_done: int) -> dict[str, Any]:
         """As of the last finished step. A resumed run admits the later groups again, and so repeats them exactly."""
@@ -104,13 +97,13 @@ class Stream:
             return [group_record(group) for group in self._queue if group.steps_done < steps_done]
 
         # On the event loop, no group can change while it is written out.
-        return {"position": self._position, "groups": self._runner.loop.run(records())}
+        return {"position": self._position, "groups": self.runner.loop.run(records())}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._position = state["position"]
         for place, record in enumerate(state["groups"], self._position):
             self._queue.append(restore_group(self._group_at(place), record))
-        if not all(self._runner.fits(group, self._spec.group_size) for group in self._queue if group.episodes):
+        if not all(self.runner.fits(group, self.spec.group_size) for group in self._queue if group.episodes):
             log.info("The stored rollouts no longer fit the data or the settings, so their prompts are sampled anew.")
             self._queue = []
 
@@ -118,22 +111,22 @@ class Stream:
         """Fill the queue up to so many groups, and start them."""
         for number in range(count - len(self._queue)):
             group = self._group_at(self._position + len(self._queue))
-            group.number, group.steps_done = number % self._schedule.prompts_per_step, steps_done
+            group.number, group.steps_done = number % self.schedule.prompts_per_step, steps_done
             self._queue.append(group)
-        self._futures += self._runner.start(self._queue[len(self._futures) :], self._spec.group_size)
+        self._futures += self.runner.start(self._queue[len(self._futures) :], self.spec.group_size)
 
     def _group_at(self, place: int) -> Group:
-        epoch, index = divmod(place, len(self._tasks))
-        if self._spec.shuffles:
-            index = int(_shuffled(len(self._tasks), derive_seed(self._spec.seed, Purpose.ORDER, epoch))[index])
-        return Group(self._tasks[index], seed=derive_seed(self._spec.seed, Purpose.TRAINING, place), place=place)
+        epoch, index = divmod(place, len(self.tasks))
+        if self.spec.shuffles:
+            index = int(_shuffled(len(self.tasks), derive_seed(self.spec.seed, Purpose.ORDER, epoch))[index])
+        return Group(self.tasks[index], seed=derive_seed(self.spec.seed, Purpose.TRAINING, place), place=place)
 
     def _metrics(self, batch: Batch, steps_done: int) -> Metrics:
-        metrics: Metrics = {"epoch": (self._position + len(batch.sampled)) / len(self._tasks)}
-        if self._spec.async_steps:
+        metrics: Metrics = {"epoch": (self._position + len(batch.sampled)) / len(self.tasks)}
+        if self.spec.async_steps:
             episodes = [episode for group in batch.sampled for episode in group.episodes]
             metrics["policy_lag"] = fmean(steps_done - episode.policy_version for episode in episodes)
-        if self._spec.drops_groups:
+        if self.spec.drops_groups:
             counts = Counter(map(self._why_dropped, batch.dropped))
             metrics |= {f"filtered/{kind}": counts[kind] for kind in ("all_wrong", "all_right", "other")}
         return metrics
@@ -142,7 +135,7 @@ class Stream:
         scores = [
             score
             for episode in group.episodes
-            for score, weight in zip(episode.rewards.values(), self._credit.weights, strict=True)
+            for score, weight in zip(episode.rewards.values(), self.credit.weights, strict=True)
             if weight > 0 and score is not None
         ]
         if scores and max(scores) <= 0:

@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,25 +24,21 @@ from rlcli.system.errors import RunError, UserError, first_line
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
 class Exporter:
-    def __init__(
-        self,
-        output: OutputSpec,
-        policy: GatheredPolicy,
-        tokenizer: PreTrainedTokenizerBase,
-        end_ids: Collection[int],
-        base_vocabulary: int,
-    ) -> None:
-        self.has_adapter = policy.policy.has_adapter
-        self._output = output
-        self._policy = policy
-        self._tokenizer = tokenizer
-        self._end_ids = sorted(end_ids)
-        self._embeddings_grew = len(tokenizer) > base_vocabulary
+    output: OutputSpec
+    policy: GatheredPolicy
+    tokenizer: PreTrainedTokenizerBase
+    end_ids: Collection[int]
+    base_vocabulary: int
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.policy.policy.has_adapter
 
     def save(self) -> list[str]:
         """Write the adapter, or the whole model, and return the names of its files. None appears half written."""
-        folder = self._output.folder
+        folder = self.output.folder
         with self._draft(folder, merged=not self.has_adapter) as draft:
             return [file.replace(folder / file.name).name for file in sorted(draft.iterdir())]
 
@@ -52,7 +49,7 @@ class Exporter:
 
     def push_to_hub(self, files: list[str]) -> None:
         """Only the model's files go: logs hold the user's data."""
-        if (output := self._output).hub_model_id is None:
+        if (output := self.output).hub_model_id is None:
             return
         try:
             api = HfApi()
@@ -76,7 +73,7 @@ class Exporter:
                     self._save_model(draft)
                 else:
                     self.save_adapter(draft)
-                self._tokenizer.save_pretrained(draft)
+                self.tokenizer.save_pretrained(draft)
                 (draft / "README.md").unlink(missing_ok=True)  # peft writes an empty card.
                 yield draft
         finally:
@@ -84,10 +81,10 @@ class Exporter:
 
     def save_adapter(self, folder: Path) -> None:
         # New embedding rows began at random, so the adapter is not whole without them.
-        self._policy.save_adapter(folder, with_embeddings=self._embeddings_grew)
+        self.policy.save_adapter(folder, with_embeddings=len(self.tokenizer) > self.base_vocabulary)
 
     def _save_model(self, folder: Path) -> None:
-        model = self._policy.policy.causal_lm
+        model = self.policy.policy.causal_lm
         head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
         # An adapter on either of a tied pair has made them differ.
         is_tied = (
@@ -95,7 +92,7 @@ class Exporter:
         )
         head_name = next(f"{name}.weight" for name, module in model.named_modules() if module is head)
         # In float32: bfloat16 would round away much of what reinforcement learning changes.
-        with closing(self._policy.weights(torch.float32, without=head_name if is_tied else None)) as weights:
+        with closing(self.policy.weights(torch.float32, without=head_name if is_tied else None)) as weights:
             save_shards(weights, folder)
 
         config = copy.deepcopy(model.config)
@@ -114,7 +111,7 @@ class Exporter:
             settings.validate(strict=True)
         except ValueError:  # Some published settings are inconsistent, and transformers refuses to save those.
             settings = GenerationConfig.from_model_config(model.config)
-        settings.eos_token_id = self._end_ids or None  # Stop where training did.
+        settings.eos_token_id = sorted(self.end_ids) or None  # Stop where training did.
         return settings
 
 

@@ -39,7 +39,7 @@ class EventLoop:
     def wait_for(self, work: Future[T] | Coroutine[Any, Any, T]) -> T:
         """Do the main thread's jobs until the work is done."""
         future = work if isinstance(work, Future) else self.submit(work)
-        future.add_done_callback(lambda _: self._main_thread_jobs.put(_wake_up))
+        future.add_done_callback(lambda _: self._main_thread_jobs.put(lambda: None))  # This job only ends the wait.
         while not future.done():
             job = self._main_thread_jobs.get()
             job()
@@ -67,10 +67,6 @@ class EventLoop:
     def _run_until_closed(self) -> None:
         with self._runner:
             self._loop.run_forever()
-
-
-def _wake_up() -> None:
-    """A job that only makes `wait_for` look at its future again."""
 
 
 async def _cancel_other_tasks() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 import rlcli
-from rlcli.commands.devices import describe_run, plan_run
+from rlcli.commands.devices import describe_run
 from rlcli.commands.selftest.project import LORA, PROMPT_LENGTH, Project, require
 from rlcli.commands.train import open_trainer
 from rlcli.config.resolve import model_spec
@@ -14,6 +14,7 @@ from rlcli.config.specs import Layout
 from rlcli.models.loading import load_model_config
 from rlcli.planning.memory import CUDA_CONTEXT
 from rlcli.planning.plan import DevicePlan, visible_gpus
+from rlcli.planning.planner import plan_or_refuse
 from rlcli.planning.workload import measure_model
 
 LEAST_GAIN = 0.2  # The reward starts near 0.5, and cannot pass 1.
@@ -108,7 +109,7 @@ def require_learning(project: Project) -> str:
 def _plan(config: Config) -> DevicePlan:
     model = model_spec(config)
     size, here = measure_model(model, load_model_config(model)), visible_gpus()
-    return plan_run(describe_run(config, size, Layout(), here, PROMPT_LENGTH), here)
+    return plan_or_refuse(describe_run(config, size, Layout(), here, PROMPT_LENGTH), here)
 
 
 def _used_outside_torch() -> int:

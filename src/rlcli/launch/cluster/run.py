@@ -119,7 +119,7 @@ def _run(config: Config, processes: int, folder: Path) -> None:
             config = with_settings(config, {"auto_resume_from_checkpoints": True, "overwrite_output_dir": True})
         deadline = time.monotonic() + RELEASE_SECONDS
         while is_in_use(folder) and time.monotonic() < deadline:
-            time.sleep(0.25)
+            time.sleep(POLL_SECONDS)
 
 
 def _last_start(folder: Path) -> int | None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlcli.config.code_paths import is_function_path, transform_path
-from rlcli.config.resolve import search_path
 from rlcli.config.schema import Config
 from rlcli.reporting.logs import RESOLVED_CONFIG
 from rlcli.system.errors import UserError
@@ -39,7 +38,7 @@ def pack_code(config: Config, scratch: Path) -> Path:
 def _code_folders(config: Config) -> set[Path]:
     paths = [entry.path for entry in config.trl.reward_funcs] + [entry.path for entry in config.rollout.tools]
     paths += [transform_path(source.type) for source in (*config.datasets, *config.test_datasets) if source.type]
-    return {folder for path in paths if is_function_path(path) and (folder := home_folder(path, search_path(config)))}
+    return {folder for path in paths if is_function_path(path) and (folder := home_folder(path, config.search))}
 
 
 def _within_limits(folder: Path) -> dict[Path, int]:
