@@ -12,6 +12,7 @@ Only methods called on the mirrored object itself are repeated. `learner.update(
 import inspect
 import os
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -115,7 +116,7 @@ class World:
             index, method, arguments, options = call
             result = getattr(self._mirrored[index], method)(*arguments, **options)
             if inspect.isgenerator(result):
-                _drain(result)
+                deque(result, maxlen=0)  # Runs it to its end.
 
     def dismiss(self) -> None:
         self.share(None)
@@ -147,12 +148,7 @@ class _Mirror:
                 for item in items:  # noqa: UP028 (`yield from` would close `items` before it is drained)
                     yield item
             finally:
-                _drain(items)
-
-
-def _drain(items: Iterator[object]) -> None:
-    for _ in items:
-        pass
+                deque(items, maxlen=0)
 
 
 @contextmanager

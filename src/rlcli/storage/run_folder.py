@@ -14,26 +14,17 @@ import yaml
 
 from rlcli.config.specs import OutputSpec
 from rlcli.config.yaml_file import Dumper
-from rlcli.reporting.logs import (
-    EVALUATIONS,
-    METRICS,
-    REPORT,
-    RESOLVED_CONFIG,
-    ROLLOUTS,
-    TENSORBOARD_EVENTS,
-    WANDB_RUN_ID,
-    writing_to,
-)
+from rlcli.reporting import logs
 from rlcli.system.errors import UserError
 from rlcli.system.secrets import hide_in_data
 
 # If any of these is there, the folder holds someone's work.
 WEIGHTS = ("checkpoint-*", "adapter_model.*", "model*.safetensors*", "pytorch_model*")
-RESULTS = (METRICS, *WEIGHTS)
+RESULTS = (logs.METRICS, *WEIGHTS)
 DRAFTS = (".*.partial",)
 # These go with them. A stale adapter_config.json, for one, would make a new full model load as an adapter.
 COMPANIONS = (
-    *(ROLLOUTS, EVALUATIONS, REPORT, TENSORBOARD_EVENTS, WANDB_RUN_ID),
+    *(logs.ROLLOUTS, logs.EVALUATIONS, logs.REPORT, logs.TENSORBOARD_EVENTS, logs.WANDB_RUN_ID),
     *("adapter_config.json", "config.json", "generation_config.json", "chat_template.jinja"),
 )
 
@@ -49,7 +40,7 @@ def check_free(output: OutputSpec, resumed_from: Path | None) -> None:
             f"`output_dir`: {folder} holds an earlier run ({found[0].name}). Choose another folder, "
             "go on from a checkpoint with --resume, or replace the run with --overwrite-output-dir."
         )
-    if not (folder / RESOLVED_CONFIG).exists() and (found := _matching(folder, COMPANIONS)):
+    if not (folder / logs.RESOLVED_CONFIG).exists() and (found := _matching(folder, COMPANIONS)):
         raise UserError(f"`output_dir`: a run would replace {found[0]}. Move it, or choose another folder.")
 
 
@@ -117,16 +108,16 @@ def start_run(folder: Path, settings: dict[str, Any], resumed_step: int | None) 
 
     This comes last in set-up, so that a run that cannot start loses nothing.
     """
-    with writing_to(folder):
+    with logs.writing_to(folder):
         for file in _matching(folder, DRAFTS if resumed_step else DRAFTS + RESULTS + COMPANIONS):
             if file.is_dir() and not file.is_symlink():
                 shutil.rmtree(file)
             else:
                 file.unlink()
-        for log in _matching(folder, (METRICS, ROLLOUTS, EVALUATIONS)):
+        for log in _matching(folder, (logs.METRICS, logs.ROLLOUTS, logs.EVALUATIONS)):
             _cut_back(log, resumed_step or 0)
         text = yaml.dump(hide_in_data(settings), Dumper=Dumper, sort_keys=False, allow_unicode=True)
-        (folder / RESOLVED_CONFIG).write_text(text, encoding="utf-8")
+        (folder / logs.RESOLVED_CONFIG).write_text(text, encoding="utf-8")
 
 
 def _cut_back(log: Path, last_step: int) -> None:

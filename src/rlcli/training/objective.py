@@ -10,15 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlcli.algorithm.loss import (
-    cispo_loss,
-    clipped_policy_loss,
-    kl_estimate,
-    policy_ratio,
-    sampler_correction,
-    sapo_loss,
-    sequence_ratio,
-)
+from rlcli.algorithm import loss as formulas
 from rlcli.config.specs import LossSpec
 from rlcli.models.head import TokenScores
 from rlcli.parallel.world import World
@@ -54,30 +46,30 @@ class Objective:
     def _policy_loss(self, batch: MicroBatch, scores: TokenScores) -> Tensor:
         assert batch.old_logprobs is not None
         spec, logprobs, advantages = self._spec, scores.logprobs, batch.advantages
-        ratio = policy_ratio(logprobs, batch.old_logprobs)
+        ratio = formulas.policy_ratio(logprobs, batch.old_logprobs)
         self.tally.add("entropy", scores.entropy, batch)
         self.tally.add("policy/ratio", ratio, batch)
-        self.tally.add("policy/approx_kl", kl_estimate(batch.old_logprobs, logprobs), batch)
+        self.tally.add("policy/approx_kl", formulas.kl_estimate(batch.old_logprobs, logprobs), batch)
         if spec.importance_sampling_level == "sequence":
-            ratio = sequence_ratio(logprobs, batch.old_logprobs, batch.sample_of, batch.is_sampled)
+            ratio = formulas.sequence_ratio(logprobs, batch.old_logprobs, batch.sample_of, batch.is_sampled)
 
         match spec.loss_type:
             case "dapo" | "grpo" | "dr_grpo" | "bnpo":  # These differ only in the weights of their tokens.
-                losses = clipped_policy_loss(ratio, advantages, spec.epsilon, spec.upper_epsilon)
+                losses = formulas.clipped_policy_loss(ratio, advantages, spec.epsilon, spec.upper_epsilon)
                 self.tally.add("clip_ratio/region_mean", losses > -ratio * advantages, batch)
                 return losses
             case "cispo":
                 self.tally.add("cispo_clip_ratio", (ratio > spec.upper_epsilon) & (advantages > 0), batch)
-                return cispo_loss(ratio, logprobs, advantages, spec.upper_epsilon)
+                return formulas.cispo_loss(ratio, logprobs, advantages, spec.upper_epsilon)
             case "sapo":
-                return sapo_loss(ratio, advantages, spec.sapo_temperature_pos, spec.sapo_temperature_neg)
+                return formulas.sapo_loss(ratio, advantages, spec.sapo_temperature_pos, spec.sapo_temperature_neg)
 
     def _kl_penalty(self, batch: MicroBatch, scores: TokenScores, trained_tokens: int) -> Tensor:
         assert batch.reference_logprobs is not None and batch.old_logprobs is not None
-        kl = kl_estimate(scores.logprobs, batch.reference_logprobs)
+        kl = formulas.kl_estimate(scores.logprobs, batch.reference_logprobs)
         self.tally.add("policy/reference_kl", kl, batch)
         if self._spec.use_bias_correction_kl:
-            kl = kl * policy_ratio(scores.logprobs, batch.old_logprobs)
+            kl = kl * formulas.policy_ratio(scores.logprobs, batch.old_logprobs)
         self.tally.add("kl", kl, batch)
         return self.beta * (kl * batch.weights).sum()
 
@@ -96,8 +88,9 @@ class Objective:
         log_ratio = scores.candidate_logprobs.detach() - batch.sampler_logprobs
         self.tally.add("sampler/logprob_gap", log_ratio.abs(), batch)
         if corrects:
-            log_ratio, spec = log_ratio.where(batch.needs_correction, 0.0), self._spec
-            correction = sampler_correction(log_ratio, batch.sample_of, spec.correction_mode, *spec.correction_bounds)
+            log_ratio = log_ratio.where(batch.needs_correction, 0.0)
+            mode, bounds = self._spec.correction_mode, self._spec.correction_bounds
+            correction = formulas.sampler_correction(log_ratio, batch.sample_of, mode, *bounds)
             self.tally.add("sampling/importance_sampling_ratio/mean", correction, batch)
             self.tally.add("sampler/signal_lost", (1 - correction).clamp(min=0), batch)
             batch.correction = correction

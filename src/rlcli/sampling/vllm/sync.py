@@ -8,20 +8,12 @@ import torch
 from torch import Tensor
 
 from rlcli.models.weights import GatheredPolicy, has_plain_adapter
-from rlcli.sampling.vllm import proof
+from rlcli.sampling.vllm import proof, transfer
 from rlcli.sampling.vllm.command import importable_version
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.nccl import NcclTransfer
 from rlcli.sampling.vllm.proof import Answer, ChecksumProof, GapCheck, SyncProbe
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part, checksum
-from rlcli.sampling.vllm.transfer import (
-    ADAPTER_PREFIX,
-    AdapterTransfer,
-    FileTransfer,
-    Weights,
-    scratch_for,
-    unload_adapter,
-)
 from rlcli.system.errors import RunError
 
 
@@ -29,8 +21,8 @@ class WeightSync:
     """`update` is the sync. The proofs' history outlives a restart of the server, and `_attach` resets the rest."""
 
     route: str  # For the user.
-    _full: FileTransfer | NcclTransfer
-    _adapter: AdapterTransfer | None
+    _full: transfer.FileTransfer | NcclTransfer
+    _adapter: transfer.AdapterTransfer | None
 
     def __init__(self, connection: Connection, policy: GatheredPolicy) -> None:
         self._connection = connection
@@ -63,9 +55,9 @@ class WeightSync:
         if not uses_nccl and (self._base_is_stale or not sends_adapter):
             size += base_size
         self._scratch.close()
-        self.folder, place = self._scratch.enter_context(scratch_for(connection, size))
-        self._adapter = AdapterTransfer(client, self.folder, use.versions_in_flight) if sends_adapter else None
-        self._full = FileTransfer(client, self.folder, base_size)
+        self.folder, place = self._scratch.enter_context(transfer.scratch_for(connection, size))
+        self._adapter = transfer.AdapterTransfer(client, self.folder, use.versions_in_flight) if sends_adapter else None
+        self._full = transfer.FileTransfer(client, self.folder, base_size)
         if uses_nccl:
             self._full = NcclTransfer(client, connection.server.record, base_size)
         kind = "merged" if policy.has_adapter else "full"
@@ -73,8 +65,8 @@ class WeightSync:
         if sends_adapter:
             self.route = f"the adapter alone, through {place}"
         for name in facts.adapters:
-            if name.startswith(ADAPTER_PREFIX):
-                unload_adapter(client, name)
+            if name.startswith(transfer.ADAPTER_PREFIX):
+                transfer.unload_adapter(client, name)
 
     def update(self, version: int) -> float:
         """Wake the server with the current weights. Returns the gap between its log-probs and the trainer's."""
@@ -103,7 +95,7 @@ class WeightSync:
         self._require_change(answers, challenged, version)
         self._require_change(challenged, self._probe.answers(), version)
 
-    def _update_adapter(self, adapter: AdapterTransfer, version: int) -> float:
+    def _update_adapter(self, adapter: transfer.AdapterTransfer, version: int) -> float:
         connection = self._connection
         if self._base_is_stale:
             self._update_all(version)  # Under an adapter, this sends the base weights alone.
@@ -155,7 +147,7 @@ class WeightSync:
                     checksums[name] = checksum(tensor)
                 yield name, proof.challenge(tensor) if is_challenge else tensor
 
-    def _send_all(self, weights: Weights) -> None:
+    def _send_all(self, weights: transfer.Weights) -> None:
         connection, client = self._connection, self._connection.client
         is_in_flight = connection.use.versions_in_flight > 1
         connection.wake_weights()
