@@ -34,10 +34,10 @@ def kill_everything(process):
         assert_all_end(processes)
 
 
-def kill_at_random(project, flags, generator, longest_wait=0.15):
+def kill_at_random(project, flags, generator, longest_wait=0.15, after_steps=1):
     log = project.folder / "log"
     with running(log, "train", project.config_path, *flags) as process:
-        wait_for(lambda: "\nstep" in log.read_text() or process.poll() is not None)
+        wait_for(lambda: log.read_text().count("\nstep") >= after_steps or process.poll() is not None)
         time.sleep(generator.uniform(0, longest_wait))
         assert process.poll() is None, log.read_text()
         kill_everything(process)
@@ -94,12 +94,13 @@ def test_a_run_with_tools_killed_at_random_moments_ends_bit_identical_however_lo
     )
     (folder / "calculator.py").write_text(f"import random, time\n{tool}")
     project = SimpleNamespace(folder=folder, config_path=folder / "tools.yaml")
-    keys = {"max_steps": 30, "save_steps": 1, "rollout.async_steps": lag, "learning_rate": 0.3, "trl.top_k": 0}
+    keys = {"max_steps": 20, "save_strategy": "steps", "save_steps": 1, "rollout.async_steps": lag}
+    keys |= {"learning_rate": 0.3, "trl.top_k": 0}
     killed, unbroken = folder / "killed", folder / "unbroken"
     finish(project, *as_flags(keys), "--output-dir", unbroken)
     flags, generator = [*as_flags(keys), "--resume", "--output-dir", killed], random.Random(lag)
     for _ in range(2):
-        kill_at_random(project, flags, generator, longest_wait=0.5)
+        kill_at_random(project, flags, generator, longest_wait=0.3, after_steps=2)  # So that a step is saved.
     assert "Resuming after step" in finish(project, *flags)
 
     assert torch.equal(saved_weights(killed), saved_weights(unbroken))
