@@ -4,8 +4,7 @@ import pytest
 
 from rlcli import UserError
 from rlcli.config.notes import config_notes
-from rlcli.config.resolve import search_path
-from rlcli.config.specs import FunctionSpec
+from rlcli.config.specs import FunctionSpec, SearchPath
 from rlcli.launch.cluster import shipping
 from rlcli.launch.cluster.run import _fitted_to_cluster
 from rlcli.workers.importing import SHIPPED_CODE_VARIABLE, import_callable, shipped_copy
@@ -46,7 +45,7 @@ def test_the_shipped_copy_wins_over_a_nodes_own(project, pack, monkeypatch, path
     project.write("judge.py", "def score(): return 'new'")
     monkeypatch.setenv(SHIPPED_CODE_VARIABLE, str(pack({"trl.reward_funcs": [path]})))
     project.write("judge.py", "def score(): return 'stale'")
-    assert import_callable(FunctionSpec(path, "key", search_path(project.config())))() == "new"
+    assert import_callable(FunctionSpec(path, "key", SearchPath(project.config().folders)))() == "new"
 
 
 def test_rays_keys_get_a_note_where_they_do_nothing(project):

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rlcli.algorithm import loss
 from rlcli.config.resolve import model_spec
 from rlcli.models import attention, loading
 from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.lora import add_adapter
 from rlcli.models.policy import Policy
-from rlcli.training import objective
 from rlcli.training.optimizer import Optimizer
 from rlcli.types import Batch, Group, Task
 from tests.support.batches import make_config, make_episode, make_learner, make_sampler, minibatches_of, requests_for
@@ -81,8 +81,8 @@ def run(model, keys, prompt_length):
         return {"update": update_peak, "sampling": allocations.peak}
 
 
-def with_a_cpu_tensor_in_the_loss(ratio=objective.policy_ratio):
-    return mock.patch.object(objective, "policy_ratio", lambda new, old: ratio(new, old) * torch.ones(len(new)))
+def with_a_cpu_tensor_in_the_loss(ratio=loss.policy_ratio):
+    return mock.patch.object(loss, "policy_ratio", lambda new, old: ratio(new, old) * torch.ones(len(new)))
 
 
 if __name__ == "__main__":
