@@ -48,6 +48,7 @@ def floor_per_token(settings):
     import torch
     from transformers import AutoConfig
 
+    from rlcli.models.hardware import Hardware
     from rlcli.models.onednn import fast_products
 
     model = AutoConfig.from_pretrained(settings["base_model"])
@@ -69,7 +70,7 @@ def floor_per_token(settings):
     seconds = []
     for _ in range(30):
         started = time.perf_counter()
-        with fast_products(device, hidden):
+        with fast_products(Hardware(device, dtype), hidden):
             (inputs @ weight.T)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     rate = 2 * tokens * weight.numel() / min(seconds)
