@@ -20,17 +20,20 @@ def answer_format(completions, **kwargs):
 
 
 def integer(completions, **kwargs):
-    answers = ["".join(ANSWER.findall(completion[0]["content"])[-1:]) for completion in completions]
-    return [float(bool(re.fullmatch(r"-?\d+", answer.strip()))) for answer in answers]
+    return [float(bool(re.fullmatch(r"-?\d+", final_answer(completion)))) for completion in completions]
 
 
 def correctness(completions, answer, **kwargs):
+    """The answer must hold just the right number, or a list of guesses would pay."""
     return [
-        float(last_number(completion[0]["content"]) == last_number(expected))
+        float(numbers_in(final_answer(completion)) == numbers_in(expected))
         for completion, expected in zip(completions, answer, strict=True)
     ]
 
 
-def last_number(text):
-    numbers = NUMBER.findall(text)
-    return float(numbers[-1].replace(",", "")) if numbers else None
+def final_answer(completion):
+    return "".join(ANSWER.findall(completion[0]["content"])[-1:]).strip()
+
+
+def numbers_in(text):
+    return [float(number.replace(",", "")) for number in NUMBER.findall(text)]

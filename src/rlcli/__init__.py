@@ -15,6 +15,11 @@ from rlcli.system.errors import RunError, UserError
 
 __all__ = ["Config", "RunError", "UserError", "load_config", "train"]
 
+# By default torch's idle CPU threads spin for so long that, beside one busy process, they starve the thread for which
+# they wait. OpenMP reads this once, when torch is first imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
 
 def train(
     config: Config | Mapping[str, Any] | str | os.PathLike[str],

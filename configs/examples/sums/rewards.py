@@ -2,11 +2,18 @@
 
 import re
 
+NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
-def correctness(completions, answer, **kwargs):
-    """1 if the last number in the reply is the sum. `answer` is a column of the dataset."""
-    numbers = [re.findall(r"\d+(?:\.\d+)?", completion[0]["content"]) for completion in completions]
-    return [float(found[-1:] == [expected]) for found, expected in zip(numbers, answer, strict=True)]
+
+def correctness(completions, question, answer, **kwargs):
+    """1 if the reply ends on the sum. `question` and `answer` are columns of the dataset."""
+    scores = []
+    for completion, asked, expected in zip(completions, question, answer, strict=True):
+        numbers = NUMBER.findall(completion[0]["content"])
+        # Without this, a list of guesses would earn the reward whenever its last one is right.
+        has_no_others = set(numbers) <= {expected, *NUMBER.findall(asked)}
+        scores.append(float(numbers[-1:] == [expected] and has_no_others))
+    return scores
 
 
 def brevity(completion_ids, **kwargs):

@@ -11,6 +11,7 @@ from rlcli.config.specs import RewardScale
 STD_FLOOR = 1e-4
 ROUNDING_NOISE = 1e-12  # Relative. Differences this small, as between 0.1 + 0.2 and 0.3, are no signal.
 TIE = 1e-3  # In standard deviations. Wider than what STD_FLOOR makes of a true tie.
+PAIRING_BLOCK = 16  # Completions that are paired with all others at once, so that memory is linear in the group.
 
 
 def weighted_total(rewards_PGK: Tensor, weights_K: Tensor) -> Tensor:
@@ -84,10 +85,13 @@ def reward_shares(rewards_PGK: Tensor, weights_K: Tensor, is_gdpo: bool, scale: 
 def ranked_differently(rewards_PGK: Tensor, weights_K: Tensor) -> Tensor:
     """For each group, whether GRPO and GDPO would order some pair of its completions differently."""
 
-    def order(values_PG: Tensor) -> Tensor:
-        gaps_PGG = (values_PG[:, :, None] - values_PG[:, None, :]).nan_to_num(0.0)
-        return gaps_PGG.sign() * (gaps_PGG.abs() > TIE)
+    def order(values_PG: Tensor, start: int) -> Tensor:
+        gaps_PBG = (values_PG[:, start : start + PAIRING_BLOCK, None] - values_PG[:, None, :]).nan_to_num(0.0)
+        return gaps_PBG.sign() * (gaps_PBG.abs() > TIE)
 
     by_gdpo = gdpo_scores(rewards_PGK, weights_K) / weights_K.abs().max()
     by_grpo = grpo_advantages(rewards_PGK, weights_K, "group").masked_fill(by_gdpo.isnan(), torch.nan)
-    return (order(by_grpo) != order(by_gdpo)).flatten(1).any(1)
+    differs_P = torch.zeros(len(rewards_PGK), dtype=torch.bool)
+    for start in range(0, rewards_PGK.shape[1], PAIRING_BLOCK):
+        differs_P |= (order(by_grpo, start) != order(by_gdpo, start)).flatten(1).any(1)
+    return differs_P

@@ -31,10 +31,11 @@ def validate(
     ] = None,
     schema_only: Annotated[bool, typer.Option("--schema-only", help="Touch no user code, data or network.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Make unknown keys errors.")] = False,
+    audit: Annotated[bool, typer.Option(help="Try tricks on the rewards, in about 200 completions.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
     """Check a config, its data and its rewards, and print the plan. Loads no weights."""
-    check = partial(_check, config, context, num_processes, gpus, schema_only, strict)
+    check = partial(_check, config, context, num_processes, gpus, schema_only, strict, audit)
     with clean_exit():
         if as_json:
             _print_json(check)
@@ -50,7 +51,13 @@ def validate(
 
 
 def _check(
-    path: Path, context: typer.Context, processes: int | None, gpus: str | None, schema_only: bool, strict: bool
+    path: Path,
+    context: typer.Context,
+    processes: int | None,
+    gpus: str | None,
+    schema_only: bool,
+    strict: bool,
+    audit: bool,
 ) -> Findings:
     try:
         reading = read_config(path, overrides_from(path, context), strict)
@@ -64,7 +71,7 @@ def _check(
         from rlcli.reporting.display import without_library_bars
 
         with without_library_bars(Console()):
-            facts = validate(config, processes, gpus, problems)
+            facts = validate(config, processes, gpus, problems, audit)
         return problems.found, facts
     fewest = fewest_processes(config)
     if gpus is not None:

@@ -26,7 +26,8 @@ from rlcli.models.probe import is_hybrid
 from rlcli.planning.plan import visible_gpus
 from rlcli.planning.workload import ModelSize, measure_model
 from rlcli.rewards.function import Reward
-from rlcli.rewards.trial import Probes, check_rewards, probe_group
+from rlcli.rewards.probes import Probes, probe_group
+from rlcli.rewards.trial import check_rewards
 from rlcli.sampling.vllm.command import require_executable
 from rlcli.sampling.vllm.registry import find_servers
 from rlcli.storage.checkpoints import Checkpoint, find_checkpoint

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rlcli.commands.devices import (
     on_this_machine,
     with_default_processes,
 )
+from rlcli.commands.pilot import audit_rewards, some_tasks
 from rlcli.commands.prepare import Run, check_model, check_training, check_without_tokenizer, context_length, prepare
 from rlcli.config import resolve
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
@@ -25,6 +27,8 @@ from rlcli.planning import memory, training
 from rlcli.planning.plan import NO_PLAN, DevicePlan, Gpu, copies_of, parse_gpus, visible_gpus
 from rlcli.planning.planner import plan_or_refuse
 from rlcli.planning.workload import ModelSize, Workload
+from rlcli.reporting.exploits import warnings_of
+from rlcli.rewards.audit import ROWS_PER_DATASET
 from rlcli.rewards.function import Reward
 from rlcli.rewards.scoring import STANDARD_ARGUMENTS, make_call
 from rlcli.system.errors import Problems, UserError
@@ -37,7 +41,7 @@ Facts = dict[str, Any]
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
 
 
-def validate(config: Config, processes: int | None, gpus: str | None, problems: Problems) -> Facts:
+def validate(config: Config, processes: int | None, gpus: str | None, problems: Problems, audits: bool = True) -> Facts:
     """What could be found out, even if there are problems. docs/validate.md describes the keys.
 
     `gpus` describes the GPUs to plan for, as in `8xH100`. Without it the plan is for this machine.
@@ -56,19 +60,23 @@ def validate(config: Config, processes: int | None, gpus: str | None, problems: 
     if described and _lacks_tokenizer(config):
         facts = _without_data(config, layout, described, problems, here)
     else:
-        facts = _with_data(config, layout, described, problems, here)
+        run = _prepared(config, layout, described, problems, here)
+        facts = _with_data(run, layout, described, problems, here) if run else {}
+        if run and audits and not problems.found:
+            facts["exploits"] = _exploits(run)
     for problem in here.found:
         log.warning(f"`train` would stop on this machine. {problem}")
     return facts
 
 
-def _with_data(config: Config, layout: Layout, described: list[Gpu], problems: Problems, here: Problems) -> Facts:
+def _prepared(config: Config, layout: Layout, described: list[Gpu], problems: Problems, here: Problems) -> Run | None:
     found = len(visible_gpus())
     if not described and config.launcher != "ray" and 0 < found < layout.processes:
         here.add(f"{layout.processes} processes need as many GPUs, and {found} are visible.")
-    run = prepare(config, layout, problems, here, runs_here=not described)
-    if run is None:
-        return {}
+    return prepare(config, layout, problems, here, runs_here=not described)
+
+
+def _with_data(run: Run, layout: Layout, described: list[Gpu], problems: Problems, here: Problems) -> Facts:
     config, size, longest = run.config, run.model_size, run.longest_prompt
     limit = prompt_limit(resolve.data_spec(config), context_length(config, run.model_config))
     sets = {"training": run.training, "evaluation": run.evaluation}
@@ -80,6 +88,18 @@ def _with_data(config: Config, layout: Layout, described: list[Gpu], problems: P
         "plan": _plan(config, layout, run) | _devices(config, layout, described, size, longest, problems, here),
         "process_counts": _process_counts(config, described, size, longest),
     }
+
+
+def _exploits(run: Run) -> list[Facts]:
+    if not all(reward.probe_scores or reward.is_model for reward in run.rewards):
+        log.info("The rewards were not audited, as one of them scored no probe.")
+        return []
+    audit = audit_rewards(run, [Group(task) for task in some_tasks(run, ROWS_PER_DATASET, of_each_dataset=True)])
+    for warning in warnings_of(audit.exploits):
+        log.warning(warning)
+    for gap in audit.gaps:
+        log.info(f"The audit of the rewards is incomplete: {gap}.")
+    return list(map(asdict, audit.exploits))
 
 
 def _lacks_tokenizer(config: Config) -> bool:

@@ -1,65 +1,67 @@
-"""Spot a run that is going wrong, and say what to change. docs/report.md lists the rules.
+"""Spot a run that is going wrong, and know what cannot be judged yet. docs/report.md lists the rules.
 
 Everything is judged from the logged metrics, so that the console and the report agree.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 
 from rlcli.config.specs import ReportSpec
-from rlcli.reporting.logs import History, Row, mean_of, values_of
+from rlcli.reporting.exploits import WORDING, Trick
+from rlcli.reporting.findings import MESSAGES, Finding
+from rlcli.reporting.logs import History, Row, is_number, mean_of, values_of
+from rlcli.reporting.trends import SHORT_WINDOW, WINDOW, FallWatch, onset, trend
 
-WINDOW = 10  # Steps that make a trend.
-SURE = 4  # Standard errors. The test is repeated at every step, so two would give false alarms.
 GROUPS_TO_VARY_IN = 32
 MAX_WITHOUT_SIGNAL, MAX_CUT_OFF, MAX_SIGNAL_LOST = 0.75, 0.5, 0.25
 LEAST_ENTROPY, MAX_KL = 0.05, 1.0  # Nats per token.
 FEWEST_EVALUATION_PROMPTS = 8
-
-MESSAGES = {
-    "no signal": "{how_many} a signal, because all completions of a prompt score the same. The task may be too hard or "
-    "too easy, or a reward may be broken. Read the rollouts, raise `trl.num_generations`, or set "
-    "`rollout.active_sampling`.",
-    "signal lost": "the correction for sampler mismatch takes away over {limit:.0%} of the signal. Use "
-    "`trl.vllm_importance_sampling_mode: token_truncate`, the trainer's precision in `vllm.dtype`, and fewer "
-    "`rollout.async_steps`.",
-    "unscored": "the reward `{name}` scored no completion. Check why it returns None or NaN.",
-    "flat": "the reward `{name}` has not varied within any of {groups} groups, so it has taught nothing. Check it with "
-    "`rlcli validate`, or make it easier or harder to earn.",
-    "all masked": "every completion was cut off and masked, so nothing is learned. Raise `trl.max_completion_length`, "
-    "or turn off `trl.mask_truncated_completions`.",
-    "cut off": "{share:.0%} of completions reach the length limit, so rewards judge unfinished text. Raise "
-    "`trl.max_completion_length`, end them with `rollout.stop`, or add `rlcli.rewards.length`.",
-    "length": "completions have grown from {start:.0f} to {now:.0f} tokens, without earning more or by running into "
-    "the limit. Check that no reward pays for length, or add `rlcli.rewards.length`.",
-    "entropy": "entropy has collapsed from {start:.2f} to {now:.2f}, so the model hardly explores. Lower "
-    "`learning_rate`, or raise `trl.entropy_coef`, `trl.epsilon_high` or `trl.beta`.",
-    "kl": "the KL from the reference has run away to {now:.1f} per token. Lower `learning_rate`, raise `trl.beta`, or "
-    "have it steered with `objective.adaptive_kl: {{target: 0.1}}`. That key's own default target of 6 would lower it.",
-    "conflict": "`{rising}` is improving while `{name}` gets worse ({start:.3g} to {now:.3g}). The model may be gaming "
-    "the first. Read the rollouts, and shift `trl.reward_weights`.",
-    "evaluation": "the held-out reward has fallen from {best:.3g} at step {step} to {now:.3g}{contrast}. Use an "
-    "earlier checkpoint, more varied data, a lower `learning_rate` or a higher `trl.beta`.",
-}
+SURE_OF_EVALUATION = 3  # Standard errors.
+NO_ACCIDENT = 1e-9  # A streak this unlikely means that something has changed.
+TRICK_STEPS, TRICK_SHARE, TRICK_RISE = 5, 0.5, 0.4
+STOCK_REPLY_SHARE = 0.9  # Where the answers are yes and no, half of all replies are rightly the same.
 
 
 @dataclass
-class Finding:
-    first_step: int
-    last_step: int
-    message: str
+class _Streak:
+    """The groups since something last happened, such as a reward's giving a score."""
+
+    length: float = 0
+    first_step: int = 0
+    hits: float = 0  # Of the groups before the streak, those in which it happened.
+    before: float = 0
+
+    def add(self, step: int, groups: float, share: float) -> None:
+        if share:
+            self.hits += share * groups
+            self.before += self.length + groups
+            self.length = 0
+        else:
+            self.first_step = self.first_step if self.length else step
+            self.length += groups
+
+    @property
+    def is_telling(self) -> bool:
+        chance = (1 - self.hits / self.before) ** self.length if self.hits else 0
+        return self.length >= GROUPS_TO_VARY_IN and chance < NO_ACCIDENT
 
 
 class Diagnosis:
     def __init__(self, spec: ReportSpec | None, earlier: History | None = None) -> None:
         self.history = History()
-        self.findings: dict[tuple[str, object], Finding] = {}  # By kind and reward.
+        self.findings: dict[tuple[str, object], Finding] = {}  # By kind, and reward or trick.
+        self._new: list[Finding] = []
         self._weights = spec.weights if spec else []
         self._masks_cut_off = bool(spec and spec.mask_truncated_completions)
+        self._is_shuffled = spec is None or spec.settings["shuffle_merged_datasets"]
         self._has_had_signal = False
-        self._flat_groups: Counter[str] = Counter()  # By reward. Negative once it has varied.
+        self._unscored: defaultdict[str, _Streak] = defaultdict(_Streak)
+        self._flat: defaultdict[str, _Streak] = defaultdict(_Streak)
+        self._fall_watch = FallWatch()
+        self._rewarded_steps: list[int] = []
         earlier = earlier or History()
         evaluations = {row["step"]: row for row in earlier.evaluations}
         steps = {row["step"]: row for row in earlier.steps}
@@ -71,51 +73,122 @@ class Diagnosis:
 
     def add_step(self, row: Row) -> list[Finding]:
         """Returns the findings that are new."""
-        known = len(self.findings)
+        self._new = []
         self.history.steps.append(row)
         self._check_signal(row)
         self._check_rewards(row)
+        self._check_tools(row)
         self._check_lengths(row)
         self._check_drift(row)
         self._check_conflicts(row)
-        return list(self.findings.values())[known:]
+        self._check_collapse(row)
+        self._check_tricks(row)
+        return self._new
 
     def add_evaluation(self, row: Row) -> list[Finding]:
-        earlier = [past for past in self.history.evaluations if past.get("reward") is not None]
+        self._new = []
         self.history.evaluations.append(row)
-        if not earlier or row.get("reward") is None or row.get("groups", 0) < FEWEST_EVALUATION_PROMPTS:
-            return []
-        known = len(self.findings)
-        best = max(earlier, key=lambda past: past["reward"])
-        if row["reward"] < best["reward"] - 3 * math.hypot(best.get("reward_sem") or 0, row.get("reward_sem") or 0):
-            contrast = ", while the training reward rises" if self._trend("reward") > 0 else ""
-            self._note(row, "evaluation", best=best["reward"], step=best["step"], now=row["reward"], contrast=contrast)
-        return list(self.findings.values())[known:]
+        *earlier, latest = self._comparable_evaluations() or [None]
+        if earlier and latest is row:
+            best = max(earlier, key=lambda past: past["reward"])
+            if _change(best, row) < -SURE_OF_EVALUATION:
+                contrast = ", while the training reward rises" if self._trend("reward") > 0 else ""
+                values = {"best": best["reward"], "step": best["step"], "now": row["reward"], "contrast": contrast}
+                self._note(row, "evaluation", last_good_step=best["step"], **values)
+        return self._new
+
+    def doubts(self) -> Iterator[str]:
+        """What the logs are too thin to judge. Only a run with neither findings nor doubts is called fine."""
+        steps = self.history.steps
+        if len(steps) < 2 * WINDOW:
+            yield f"The run is too short to judge: a trend takes {2 * WINDOW} steps, and it has {len(steps)}."
+        elif self._trend("reward") < 1 and self._held_out_change() < SURE_OF_EVALUATION:
+            yield "The reward has not risen by more than its noise, so nothing shows that the model has learned."
+        for name, weight in self._weighted_rewards().items():
+            is_reported = any((kind, name) in self.findings for kind in ("flat", "unscored"))
+            if weight and steps and not self._flat[name].hits and not is_reported:
+                yield f"The reward `{name}` has not varied within any group so far, so it has taught nothing yet."
+        yield from self._doubts_of_evaluation()
+        if steps and "tricks/empty" not in steps[-1]:
+            yield "Its logs do not count tricks, such as copying the prompt."
+        for trick, wording in WORDING.items():
+            share = mean_of(steps[-TRICK_STEPS:], f"tricks/{trick}") or 0
+            if share >= _alarming_share(trick) and not any(subject == trick for _, subject in self.findings):
+                yield f"{share:.0%} of the latest completions {wording.look}. Read them, to see whether that is meant."
+
+    def _doubts_of_evaluation(self) -> Iterator[str]:
+        evaluations = self._comparable_evaluations()
+        if len(evaluations) < 2:
+            yield "Held-out prompts have not been scored twice, so nothing shows that what is learned carries over."
+            return
+        best, latest = max(evaluations, key=lambda row: row["reward"]), evaluations[-1]
+        if latest.get("trained_on"):
+            yield "The evaluation prompts are trained on too, so nothing shows that what is learned carries over."
+        if (prompts := latest.get("groups", 0)) < FEWEST_EVALUATION_PROMPTS:
+            yield f"The evaluation has too few prompts to judge: {prompts}, where {FEWEST_EVALUATION_PROMPTS} are needed."
+        has_fallen = latest["reward"] < evaluations[0]["reward"] or _change(best, latest) < -1
+        if has_fallen and ("evaluation", None) not in self.findings:
+            yield (
+                f"The held-out reward went from {best['reward']:.3g} at step {best['step']} down to "
+                f"{latest['reward']:.3g}. On {prompts} prompts that may be noise."
+            )
+        if self.history.steps and latest["step"] < self.history.steps[-1]["step"]:
+            yield f"Held-out prompts were last scored at step {latest['step']}."
+
+    def _comparable_evaluations(self) -> list[Row]:
+        """A resumed run may have been given other held-out prompts."""
+        scored = [row for row in self.history.evaluations if is_number(row.get("reward"))]
+        return [row for row in scored if row.get("groups") == scored[-1].get("groups")]
+
+    def _held_out_change(self) -> float:
+        evaluations = self._comparable_evaluations()
+        return _change(evaluations[0], evaluations[-1]) if evaluations else 0
 
     def _check_signal(self, row: Row) -> None:
-        shares = values_of(self.history.steps[-WINDOW:], "frac_reward_zero_std")
+        shares = self._latest("frac_reward_zero_std")
         self._has_had_signal |= any(share < 1 for share in shares[-1:])
         if shares and (not self._has_had_signal or (len(shares) == WINDOW and fmean(shares) >= MAX_WITHOUT_SIGNAL)):
             how_many = f"only {1 - fmean(shares):.0%} of groups have" if min(shares) < 1 else "no group has"
             self._note(row, "no signal", how_many=how_many)
         if (row.get("sampler/signal_lost") or 0) > MAX_SIGNAL_LOST:
             self._note(row, "signal lost", limit=MAX_SIGNAL_LOST)
+        recent = self.history.steps[-SHORT_WINDOW:]
+        if sum(bool(past.get("skipped_updates")) and past.get("grad_norm") is None for past in recent) == SHORT_WINDOW:
+            self._note(row, "no update", steps=SHORT_WINDOW)
 
     def _check_rewards(self, row: Row) -> None:
         for name, weight in self._weighted_rewards().items():
-            if row.get(f"rewards/{name}/missing_ratio") == 1:
-                self._note(row, "unscored", name=name)
-            elif row.get(f"rewards/{name}/frac_zero_std") != 1:
-                self._flat_groups[name] = -1
-            elif weight and self._flat_groups[name] >= 0:
-                self._flat_groups[name] += row["groups"]
-                if self._flat_groups[name] >= GROUPS_TO_VARY_IN:
-                    self._note(row, "flat", name=name, groups=self._flat_groups[name])
+            key, unscored, flat = f"rewards/{name}", self._unscored[name], self._flat[name]
+            groups, scored = row.get("groups", 0), 1 - (row.get(f"{key}/missing_ratio") or 0)
+            unscored.add(row["step"], groups, scored)
+            # A reward for one dataset scores none of another's rows, which in unshuffled data come in long stretches.
+            has_seen_all_rows = row.get("epoch", 0) >= 1 and not unscored.hits
+            if has_seen_all_rows or (unscored.is_telling and self._is_shuffled):
+                self._note(row, "unscored", subject=name, name=name, groups=round(unscored.length))
+            if not weight or not scored:
+                continue
+
+            varying = 1 - (row.get(f"{key}/frac_zero_std") or 0)  # An unscored group counts as flat in the metric.
+            flat.add(row["step"], groups * scored, min(1, varying / scored))
+            if flat.is_telling and not flat.hits:
+                self._note(row, "flat", subject=name, name=name, groups=round(flat.length))
+            elif flat.is_telling and self._is_shuffled and not row.get(f"{key}/std"):
+                now, start = row[f"{key}/mean"], mean_of(self.history.steps[:WINDOW], f"{key}/mean")
+                if start is not None and weight * now < weight * start:  # Otherwise the model has mastered it.
+                    self._note(row, "died", subject=name, name=name, now=now, since=flat.first_step)
+
+    def _check_tools(self, row: Row) -> None:
+        calls = self._latest("tools/call_frequency")
+        with_calls = [past for past in self.history.steps[-WINDOW:] if past.get("tools/call_frequency")]
+        if len(calls) == WINDOW and not with_calls:
+            self._note(row, "no calls", steps=WINDOW)
+        elif len(calls) == WINDOW and mean_of(with_calls, "tools/failure_frequency") == 1:
+            self._note(row, "calls fail", steps=WINDOW)
 
     def _check_lengths(self, row: Row) -> None:
         if self._masks_cut_off and row.get("completions/clipped_ratio") == 1:
             self._note(row, "all masked")
-        cut_off = values_of(self.history.steps[-WINDOW:], "completions/clipped_ratio")
+        cut_off = self._latest("completions/clipped_ratio")
         if len(cut_off) == WINDOW and min(cut_off) > MAX_CUT_OFF:
             self._note(row, "cut off", share=fmean(cut_off))
         start, now = self._start_and_now("completions/mean_length")
@@ -126,7 +199,7 @@ class Diagnosis:
         start, now = self._start_and_now("entropy")
         if now < min(LEAST_ENTROPY, start / 5):
             self._note(row, "entropy", start=start, now=now)
-        kl = values_of(self.history.steps[-WINDOW:], "kl")
+        kl = self._latest("kl")
         if len(kl) == WINDOW and median(kl) > MAX_KL:
             self._note(row, "kl", now=median(kl))
 
@@ -137,16 +210,74 @@ class Diagnosis:
         for name, gain in gains.items():
             if rising and gain < 0:
                 start, now = self._start_and_now(f"rewards/{name}/mean")
-                self._note(row, "conflict", rising=rising[0], name=name, start=start, now=now)
+                self._note(row, "conflict", subject=name, rising=rising[0], name=name, start=start, now=now)
 
-    def _note(self, row: Row, kind: str, **values: object) -> None:
+    def _check_collapse(self, row: Row) -> None:
+        if not is_number(row.get("reward")):
+            return
+        self._rewarded_steps.append(row["step"])
+        spread = mean_of(self.history.steps[:WINDOW], "reward_std") or 0
+        fall = self._fall_watch.add(row["reward"], row.get("reward_sem") or 0, spread, row.get("groups", 1))
+        if fall and ("collapse", None) in self.findings:
+            self.findings["collapse", None].last_step = row["step"]
+        elif fall:
+            since = self._rewarded_steps[self._fall_watch.first_index_of(fall)]
+            caveat = "" if self._is_shuffled else " The data is not shuffled, so its rows may only have become harder."
+            values = {"high": fall.high, "low": fall.low, "since": since, "caveat": caveat}
+            self._note(row, "collapse", last_good_step=_weights_before(since, row), **values)
+
+    def _check_tricks(self, row: Row) -> None:
+        """Only the first trick that has taken over is named, since a copy or a loop is also padding and a stock reply."""
+        steps = self.history.steps
+        for trick in sorted(WORDING, key=lambda trick: trick in ("other_answer", "padded")):
+            key = "completions/clipped_ratio" if trick == "padded" else f"tricks/{trick}"
+            latest, first = values_of(steps[-TRICK_STEPS:], key), values_of(steps[:SHORT_WINDOW], key)
+            if len(latest) < TRICK_STEPS or not first or min(latest) < _alarming_share(trick):
+                continue
+            if fmean(latest) < min(first) + TRICK_RISE:
+                continue
+            known = [finding for (_, subject), finding in self.findings.items() if subject == trick]
+            if known:
+                known[0].last_step = row["step"]
+            else:
+                self._note_trick(row, trick, key, start=min(first), now=fmean(latest))
+            return
+
+    def _note_trick(self, row: Row, trick: Trick, key: str, start: float, now: float) -> None:
+        counted = [past for past in self.history.steps if is_number(past.get(key))]
+        index = onset(values_of(counted, key), start, now)
+        since, wording = counted[index]["step"], WORDING[trick]
+        values = {"since": since, "look": wording.look, "start": start, "now": now, "remedy": wording.remedy}
+
+        # The reward that pays for a trick is the one that has risen with it.
+        gains = {}
+        for name, weight in self._weighted_rewards().items():
+            before = mean_of(counted[:index][-WINDOW:], f"rewards/{name}/mean") or 0
+            after = mean_of(counted[-TRICK_STEPS:], f"rewards/{name}/mean") or 0
+            noise = mean_of(counted[:index][-WINDOW:], f"rewards/{name}/sem") or 0
+            if weight * (after - before) > abs(weight) * noise:
+                gains[weight * (after - before)] = {"reward": name, "before": before, "after": after}
+        if gains:
+            self._note(row, "hacked", trick, _weights_before(since, row), **values, **gains[max(gains)])
+        else:
+            self._note(row, "degenerate", trick, _weights_before(since, row), **values)
+
+    def _note(
+        self, row: Row, kind: str, subject: str | None = None, last_good_step: int | None = None, **values: object
+    ) -> None:
         """A fault that was found before keeps its first message."""
-        finding = Finding(row["step"], row["step"], MESSAGES[kind].format(**values))
-        self.findings.setdefault((kind, values.get("name")), finding).last_step = row["step"]
+        if (kind, subject) not in self.findings:
+            finding = Finding(kind, row["step"], row["step"], MESSAGES[kind].format(**values), last_good_step)
+            self.findings[kind, subject] = finding
+            self._new.append(finding)
+        self.findings[kind, subject].last_step = row["step"]
 
     def _weighted_rewards(self) -> dict[str, float]:
         weights = dict(enumerate(self._weights))
         return {name: weights.get(index, 1.0) for index, name in enumerate(self.history.reward_names)}
+
+    def _latest(self, key: str) -> list[float]:
+        return values_of(self.history.steps[-WINDOW:], key)
 
     def _start_and_now(self, key: str) -> tuple[float, float]:
         """Means over the first and the latest window, or NaN until there are two."""
@@ -157,11 +288,23 @@ class Diagnosis:
         return start, now
 
     def _trend(self, key: str) -> int:
-        """1 or -1 if the latest window is surely above or below the first, and else 0."""
         steps = self.history.steps
-        start, now = values_of(steps[:WINDOW], key), values_of(steps[-WINDOW:], key)
-        if len(steps) < 2 * WINDOW or min(len(start), len(now)) < 2:
-            return 0
-        change = fmean(now) - fmean(start)
-        error = math.hypot(stdev(start) / math.sqrt(len(start)), stdev(now) / math.sqrt(len(now)))
-        return (change > SURE * error) - (change < -SURE * error)
+        return trend(values_of(steps[:WINDOW], key), self._latest(key)) if len(steps) >= 2 * WINDOW else 0
+
+
+def _change(before: Row, after: Row) -> float:
+    """Between two evaluations, in standard errors. A single prompt has none, so nothing about it is sure."""
+    errors = values_of([before, after], "reward_sem")
+    if len(errors) < 2:
+        return 0
+    return float(after["reward"] - before["reward"]) / max(math.hypot(*errors), 1e-9)
+
+
+def _alarming_share(trick: Trick) -> float:
+    return STOCK_REPLY_SHARE if trick == "other_answer" else TRICK_SHARE
+
+
+def _weights_before(first_bad_step: int, row: Row) -> int:
+    """A step samples from the weights of the step before it, or from older ones if sampling runs ahead."""
+    bad_weights = first_bad_step - 1 - math.ceil(row.get("policy_lag") or 0)
+    return max(0, bad_weights - 1)

@@ -10,14 +10,17 @@ from statistics import fmean
 
 import datasets
 import transformers
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from rlcli.reporting.logs import History, mean_of
-from rlcli.reporting.metrics import batch_metrics, reward_means
+from rlcli.reporting.findings import Finding
+from rlcli.reporting.logs import History, Row, mean_of
+from rlcli.reporting.metrics import reward_means
+from rlcli.reporting.sections import show_section
 from rlcli.reporting.terminal import say, show_table
 from rlcli.system.text import shortened
-from rlcli.types import Batch, Metrics, Task
+from rlcli.types import Batch, Message, Metrics
 
 EXAMPLES_IN_SUMMARY = 4
 
@@ -40,44 +43,67 @@ class Display:
     def step(self, step: int, metrics: Metrics, printed: bool) -> None:
         self._recent_seconds.append(metrics["time/step"] or 0.0)
         left = f"{timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))} left"
-        self._bar.update(self._task, completed=step, description=f"reward {_shown(metrics['reward'])}, {left}")
+        self._bar.update(self._task, completed=step, description=f"reward {number(metrics['reward'])}, {left}")
         if printed:
-            parts = [
-                f"step {step:>{len(str(self._steps))}}/{self._steps}",
-                _rewards(metrics),
-                f"no signal {metrics['frac_reward_zero_std']:4.0%}",
-                f"grad norm {_shown(metrics['grad_norm'])}",
-                f"KL {_shown(metrics['kl'], '.4f', missing='off')}",
-                f"loss {_shown(metrics['loss'], ' .3f')}",
-                f"{metrics['tokens_per_second']:.0f} tokens/s",
-                left,
-            ]
-            self.say(" | ".join(parts))
+            # Each part has its rank: on a narrow terminal the highest go first.
+            self._say_in_one_line(
+                (f"step {step:>{len(str(self._steps))}}/{self._steps} | reward {number(metrics['reward'])}", 0),
+                (_each_reward(metrics), 2),
+                (f" | no signal {metrics['frac_reward_zero_std']:4.0%}", 1),
+                (f" | grad norm {number(metrics['grad_norm'])}", 3),
+                (f" | KL {number(metrics['kl'], '.4f', missing='off')}", 7 if metrics["kl"] is None else 4),
+                (f" | loss {number(metrics['loss'], ' .3f')}", 6),
+                (f" | {metrics['tokens_per_second']:.0f} tokens/s", 5),
+                (f" | {left}", 8),  # The bar shows it too.
+            )
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        self.say(f"eval at step {step} | {_rewards(metrics)} | {metrics['completions/mean_length']:.1f} tokens")
+        self._say_in_one_line(
+            (f"eval at step {step} | reward {number(metrics['reward'])}", 0),
+            (_each_reward(metrics), 2),
+            (f" | {metrics['completions/mean_length']:.1f} tokens", 1),
+        )
+
+    def _say_in_one_line(self, *parts: tuple[str, int]) -> None:
+        """A log file gets every part."""
+        shown = list(parts)
+        while (
+            self._console.is_terminal and shown[1:] and sum(cell_len(text) for text, _ in shown) > self._console.width
+        ):
+            shown.remove(max(shown, key=lambda part: part[1]))
+        self.say("".join(text for text, _ in shown))
 
     def completions(self, batch: Batch, count: int | None) -> None:
         # One from each group first, so that a few examples show several prompts.
         rows = []
-        for number in range(len(batch.sampled[0].episodes)):
+        for place in range(len(batch.sampled[0].episodes)):
             for group in batch.groups:
-                episode = group.episodes[number]
-                rewards = "\n".join(f"{name} {_shown(score)}" for name, score in episode.rewards.items())
-                rows.append([_question(group.task), episode.text, rewards, f"{episode.advantage:.2f}"])
+                episode = group.episodes[place]
+                rewards = "\n".join(f"{name} {number(score)}" for name, score in episode.rewards.items())
+                rows.append([question_of(group.task.prompt), episode.text, rewards, f"{episode.advantage:.2f}"])
         show_table(self._console, ["prompt", "completion", "rewards", "advantage"], rows[:count])
 
-    def summary(self, evaluations: dict[str, Batch]) -> None:
-        """Held-out scores and a few answers, with a column per evaluation."""
-        scores = [batch_metrics(batch) for batch in evaluations.values()]
-        means = [[name, *(_shown(reward_means(s)[name]) for s in scores)] for name in reward_means(scores[0])]
-        total = ["total reward", *(_shown(s["reward"]) for s in scores)]
-        tokens = ["tokens", *(_shown(s["completions/mean_length"], ".1f") for s in scores)]
-        show_table(self._console, ["held-out", *evaluations], [*means, total, tokens])
-        rows = []
-        for groups in zip(*(batch.groups[:EXAMPLES_IN_SUMMARY] for batch in evaluations.values()), strict=True):
-            rows.append([_question(groups[0].task), *(_on_one_line(group.episodes[0].text) for group in groups)])
-        show_table(self._console, ["prompt", *evaluations], rows)
+    def summary(self, scores: dict[str, Row], batches: dict[str, Batch]) -> None:
+        """Evaluations' scores, and a few answers of those that this process made, with a column for each."""
+        latest = list(scores.values())[-1]
+        rows = [
+            [name, *(number(row.get(f"rewards/{name}/mean")) for row in scores.values())]
+            for name in reward_means(latest)
+        ]
+        rows.append(["total reward", *(number(row["reward"]) for row in scores.values())])
+        rows.append(["tokens", *(number(row["completions/mean_length"], ".1f") for row in scores.values())])
+        show_table(self._console, ["trained on" if latest.get("trained_on") else "held-out", *scores], rows)
+        examples = [
+            [question_of(groups[0].task.prompt), *(_on_one_line(group.episodes[0].text) for group in groups)]
+            for groups in zip(*(batch.groups[:EXAMPLES_IN_SUMMARY] for batch in batches.values()), strict=True)
+        ]
+        show_table(self._console, ["prompt", *batches], examples)
+
+    def diagnosis(self, findings: list[Finding], doubts: list[str]) -> None:
+        """Findings were printed in full as they came, and by now may be far up the screen."""
+        lines = [f"Step {finding.first_step}: {finding.message.split('. ')[0]}." for finding in findings]
+        show_section(self._console, "Diagnosis", [*lines, *doubts] or ["No sign of trouble."])
+        self._console.print()
 
     def influence(self, history: History) -> None:
         if shares := history.influence():
@@ -105,17 +131,16 @@ def silence_this_process() -> None:
     transformers.utils.logging.disable_progress_bar()
 
 
-def _rewards(metrics: Metrics) -> str:
-    each = ", ".join(f"{name} {_shown(mean)}" for name, mean in reward_means(metrics).items())
-    return f"reward {_shown(metrics['reward'])} ({each})"
+def _each_reward(metrics: Metrics) -> str:
+    return f" ({', '.join(f'{name} {number(mean)}' for name, mean in reward_means(metrics).items())})"
 
 
-def _shown(value: float | None, style: str = ".3f", missing: str = "-") -> str:
+def number(value: float | None, style: str = ".3f", missing: str = "-") -> str:
     return missing if value is None else format(value, style)
 
 
-def _question(task: Task) -> str:
-    return _on_one_line(task.prompt if isinstance(task.prompt, str) else str(task.prompt[-1].get("content")))
+def question_of(prompt: str | list[Message]) -> str:
+    return _on_one_line(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")))
 
 
 def _on_one_line(text: str) -> str:

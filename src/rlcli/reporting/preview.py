@@ -6,9 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
-from rlcli.reporting.terminal import say
+from rlcli.reporting.sections import show_section
 from rlcli.system.text import shortened
 
 LONGEST_PROMPT, LONGEST_VALUE = 3000, 300
@@ -20,9 +19,7 @@ def show_preview(console: Console, facts: dict[str, Any]) -> None:
     sections["Plan"] = list(_plan(facts["plan"]))
     sections["Process counts that the layout allows"] = list(map(_process_count, facts["process_counts"]))
     for title, lines in sections.items():
-        if lines:
-            console.print(Text(f"\n{title}", "bold"))
-            say(console, textwrap.indent("\n".join(lines), "  "))
+        show_section(console, title, lines)
     console.print()
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from rlcli.config.specs import ReportSpec
 from rlcli.reporting.diagnosis import Diagnosis
+from rlcli.reporting.findings import way_on
 from rlcli.reporting.logs import ROLLOUTS, History, Row, is_number, mean_of
 from rlcli.system.errors import UserError
 from rlcli.system.text import shortened
@@ -71,7 +72,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
 def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
     folder, spec, history = run.folder, run.spec, History.read(run.folder)
     step = max((row["step"] for row in history.steps), default=0)
-    config = _config_data(spec)
+    config, diagnosis = _config_data(spec), Diagnosis(spec, history)
     state = "running" if run.is_running else "stopped"
     if step == config["planned"]:
         state = "finished"
@@ -85,7 +86,9 @@ def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
         "rewards": history.reward_names,
         "influence": list(history.influence().items()),
         "ranked_differently": mean_of(history.steps, "frac_ranked_differently"),
-        "findings": [asdict(finding) for finding in Diagnosis(spec, history).findings.values()],
+        "findings": [asdict(found) | {"way_on": way_on(found, folder, spec)} for found in diagnosis.findings.values()],
+        "doubts": list(diagnosis.doubts()),
+        "is_trained_on": any(row.get("trained_on") for row in history.evaluations),
         "steps_per_point": per_point,
         "training": _curves(history.steps, keys, per_point),
         "evaluation": _curves(history.evaluations, keys, 1),

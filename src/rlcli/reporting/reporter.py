@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rlcli.config.specs import ReportSpec, Schedule
-from rlcli.reporting.diagnosis import Diagnosis, Finding
+from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.display import Display
+from rlcli.reporting.findings import Finding, last_good_checkpoint, way_on
 from rlcli.reporting.logs import EVALUATIONS, METRICS, REPORT, ROLLOUTS, History, append_rows, rollout_rows
 from rlcli.reporting.metrics import batch_metrics, step_metrics
 from rlcli.reporting.model_card import CARD, write_model_card
@@ -52,7 +53,7 @@ class Reporter:
         self._display.step(step, metrics, printed=self._schedule.prints(step))
         if self._spec.log_completions and self._schedule.prints(step):
             self._display.completions(batch, self._spec.num_completions_to_print)
-        _warn_of(self._diagnosis.add_step(row))
+        self._warn_of(self._diagnosis.add_step(row))
 
     def has_evaluated(self, step: int) -> bool:
         """A run may have been stopped between a step's checkpoint and its evaluation, or after both."""
@@ -65,14 +66,16 @@ class Reporter:
         self._trackers.log("eval", row)
         self._display.evaluation(step, metrics)
         self._evaluations["after" if step else "before"] = batch
-        _warn_of(self._diagnosis.add_evaluation(row))
+        self._warn_of(self._diagnosis.add_evaluation(row))
 
     def finish(self) -> list[str]:
         """Returns the names of the files that belong with the model."""
         path, history = self._folder, self._diagnosis.history
-        if self._evaluations:
-            self._display.summary(self._evaluations)
+        if history.evaluations:  # They come from the log, so that a resumed run keeps its first.
+            scores = {"after" if row["step"] else "before": row for row in history.evaluations}
+            self._display.summary(scores, self._evaluations)
         self._display.influence(history)
+        self._display.diagnosis(list(self._diagnosis.findings.values()), list(self._diagnosis.doubts()))
         self._display.say(f"Saved the {'adapter' if self._spec.adapter else 'model'} to {path}")
         try:
             has_card = write_model_card(path, self._spec, history)
@@ -83,7 +86,12 @@ class Reporter:
         self._display.say(f"See what it learned in {path / REPORT}")
         return [CARD] if has_card else []
 
+    def last_good_checkpoints(self) -> set[Path]:
+        """Those that findings name as the way on, which must outlive `save_total_limit`."""
+        found = (last_good_checkpoint(finding, self._folder) for finding in self._diagnosis.findings.values())
+        return {path for path in found if path}
 
-def _warn_of(findings: list[Finding]) -> None:
-    for finding in findings:
-        log.warning(f"Step {finding.first_step}: {finding.message}")
+    def _warn_of(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            sentence, command = way_on(finding, self._folder, self._spec)
+            log.warning(f"Step {finding.first_step}: {finding.message}\n{sentence}\n  {command}".rstrip())

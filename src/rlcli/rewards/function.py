@@ -7,8 +7,11 @@ import numbers
 import random
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rlcli.config.code_paths import is_model_path
@@ -19,6 +22,7 @@ from rlcli.workers.host import then
 from rlcli.workers.importing import import_callable
 
 SIGNS_OF_A_REWARD = {"prompts", "completions", "completion_ids"}
+LARGEST_VALUE = 1e100  # Sums of the squares of these still fit in a float.
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Reward:
     is_model: bool = False
     takes_text: bool = False  # It gets strings although the prompts are chats.
     probe_scores: tuple[float, ...] = ()
+    context_length: int | None = None  # The most tokens that a reward model reads.
 
     def asks_for(self, argument: str) -> bool:
         return argument not in self.settled and (self.takes_any or argument in (*self.required, *self.optional))
@@ -56,27 +61,42 @@ class Answer:
 
 class RewardFunction:
     def __init__(self, spec: RewardsSpec, index: int, with_weights: bool) -> None:
-        entry = spec.functions[index]
+        self._entry = entry = spec.functions[index]
         _seed_libraries(spec.seed)
         self._function: Callable[..., Any]
         if is_model_path(entry.path, entry.search):
             from rlcli.rewards.model import RewardModel  # Most workers never need torch.
 
             name = entry.name or entry.path.rstrip("/").rpartition("/")[2]
-            self._reward = Reward(index, name, ("prompts", "completions"), is_model=True)
-            self._function = RewardModel(entry, spec.trust_remote_code, with_weights)
+            self._function = model = RewardModel(entry, spec.trust_remote_code, with_weights)
+            arguments = "prompts", "completions"
+            self._reward = Reward(index, name, arguments, is_model=True, context_length=model.context_length)
         else:
             self._reward, self._function = _load_function(entry, index)
 
     def describe(self, _: None) -> Reward:
         return self._reward
 
+    def source(self, _: None) -> str:
+        """The reward's `kwargs` and code, from which the audit learns the tags and labels that it looks for."""
+        code = ""
+        if not self._reward.is_model and not self._entry.path.startswith("rlcli."):
+            with suppress(OSError, TypeError):
+                code = Path(inspect.getfile(import_callable(self._entry))).read_text(errors="replace")
+        return f"{self._entry.kwargs or ''}\n{code}"
+
     def score(self, call: Call) -> Any:
         """An `Answer`, or a coroutine that gives one."""
         answer = Answer()
+        given_order = _order_of_completions(call)
+        too_large: list[str] = []  # Raised afterwards, where no `except` of the reward's can swallow it.
 
         def log_metric(name: str, value: float) -> None:
-            answer.observations.setdefault(str(name), []).append(float(value))
+            number = value if isinstance(value, int) else float(value)
+            if abs(number) > LARGEST_VALUE:
+                too_large.append(f"{_shown(number)} as `{name}`")
+            elif not math.isnan(number):  # As with scores, NaN is no value.
+                answer.observations.setdefault(str(name), []).append(float(number))
 
         def log_extra(column: str, values: Iterable[Any]) -> None:
             answer.extra[str(column)] = logged = json.loads(json.dumps(list(values), default=str))
@@ -84,6 +104,11 @@ class RewardFunction:
                 raise ValueError(f"log_extra needs one value for each of {len(call.origins)} completions")
 
         def finish(result: Any) -> Answer:
+            if too_large:
+                raise UserError(
+                    f"`{call.reward.name}` gave `log_metric` {too_large[0]}. Log finite numbers up to {LARGEST_VALUE:g}."
+                )
+            _check_order(given_order, call)
             answer.scores = _checked(result, call)
             return answer
 
@@ -165,10 +190,34 @@ def _checked(result: Any, call: Call) -> list[float | None]:
         raise refuse(f"{len(result)} value{'' if len(result) == 1 else 's'}")
     scores: list[float | None] = []
     for value, origin in zip(map(_without_arrays, result), call.origins, strict=True):
-        if value is not None and (not isinstance(value, numbers.Real) or math.isinf(value)):
+        if value is not None and (not isinstance(value, numbers.Real) or value in (math.inf, -math.inf)):
             raise refuse(f"{value!r:.60} for {origin}")
+        if value is not None and abs(value) > LARGEST_VALUE:
+            raise UserError(
+                f"`{call.reward.name}` returned {_shown(value)} for {origin}, which would overflow the advantages. "
+                f"Keep scores within {LARGEST_VALUE:g} of 0."
+            )
         scores.append(None if value is None or math.isnan(value) else float(value))  # NaN is no score, as in TRL.
     return scores
+
+
+def _order_of_completions(call: Call) -> list[list[int]]:
+    return [list(map(id, call.arguments.get(name, ()))) for name in ("completions", "completion_ids")]
+
+
+def _check_order(given: list[list[int]], call: Call) -> None:
+    """Scores that follow a sorted or shuffled list would go to the wrong completions."""
+    for before, after in zip(given, _order_of_completions(call), strict=True):
+        if before != after and sorted(before) == sorted(after):
+            raise UserError(
+                f"`{call.reward.name}` changed the order of its completions, so its scores would go to the wrong "
+                "ones. Sort or shuffle a copy, and return the scores in the order given."
+            )
+
+
+def _shown(number: Any) -> str:
+    """An integer may be too large for a float."""
+    return format(Decimal(number), ".3g") if isinstance(number, int) else repr(number)
 
 
 def _without_arrays(value: Any) -> Any:

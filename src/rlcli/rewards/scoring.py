@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Awaitable, Iterator, Sequence
@@ -29,6 +30,12 @@ STANDARD_ARGUMENTS = (
     *("trainer_state", "log_metric", "log_extra"),
 )
 WARN_AT_FAILURES = {1, 10, 100, 1_000, 10_000}
+SERVICE_ADVICE = "A service that it calls has failed. Check its address, key and rate limit, and have the reward retry."
+_FAILURE_OF_A_SERVICE = re.compile(
+    r"^[\w.]*(HTTP|URL|API|Connect|RateLimit|Authentication|ReadTimeout|ClientResponse)\w*(:|$)"
+    r"|(?i:too many requests|rate.limit|(status|http|error)( code)?:? (40[13]|429|50[0234])\b)",
+    re.MULTILINE,
+)
 
 
 def make_call(reward: Reward, groups: Sequence[Group], total_steps: int) -> Call:
@@ -76,6 +83,10 @@ class RewardWorker(Worker):
         except CallFailed as failure:
             raise UserError(f"{place}. {failure}") from None
         return reward
+
+    async def source(self, index: int) -> str:
+        source: str = await self._sessions[index].call("source")
+        return source
 
     async def answer(self, call: Call, timeout: float) -> Answer | CallFailed:
         index = call.reward.index
@@ -187,9 +198,16 @@ def _record(answer: Answer, reward: Reward, groups: Sequence[Group]) -> None:
 def _explained(failure: CallFailed) -> str:
     if isinstance(failure, CallTimedOut):
         return f"{failure} If it is only slow, raise `rewards.timeout` or `rewards.workers`."
+    if blames_a_service(failure):
+        return f"{failure}\n{SERVICE_ADVICE}"
     if mistakes_list_for_text(failure):
         return f'{failure}\nWith chat prompts a completion is a list of messages: its text is `c[0]["content"]`.'
     return str(failure)
+
+
+def blames_a_service(failure: CallFailed) -> bool:
+    exception = "\n".join(line for line in str(failure).splitlines() if not line.startswith(" "))
+    return bool(_FAILURE_OF_A_SERVICE.search(exception))
 
 
 def mistakes_list_for_text(failure: CallFailed) -> bool:

@@ -1,35 +1,23 @@
 """Call every reward on probes, which are made-up completions, so that one that fails or never varies shows early."""
 
-import json
 import logging
-import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import cycle, islice
 
 from rlcli.config.code_paths import is_function_path, is_model_path
 from rlcli.config.specs import RewardsSpec
-from rlcli.data.cells import cell_text
-from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.rewards.function import Reward
-from rlcli.rewards.scoring import STANDARD_ARGUMENTS, RewardWorker, make_call, mistakes_list_for_text
+from rlcli.rewards.probes import PROBE_SECONDS, Probes, ProbeScorer
+from rlcli.rewards.scoring import SERVICE_ADVICE, STANDARD_ARGUMENTS, blames_a_service, mistakes_list_for_text
 from rlcli.system.errors import Problems, UserError, did_you_mean
-from rlcli.system.event_loop import EventLoop
-from rlcli.types import Completion, Episode, Group, Task, Turn
+from rlcli.types import Episode, Task
 from rlcli.workers.host import CallFailed
 from rlcli.workers.worker import CallTimedOut
 
 log = logging.getLogger(__name__)
 
-PROBE_SECONDS = 60
-
-Probes = dict[str, list[Group]]  # By `datasets` or `test_datasets`, a group of made-up episodes for each entry.
-Outcome = list[set[float]] | CallFailed  # The different scores in each of those groups, or why there are none.
-
-ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)
-LONGEST_VALUE = 4000
+Outcome = list[set[float]] | CallFailed  # The different scores in each group of probes, or why there are none.
 
 
 def check_rewards(
@@ -37,10 +25,11 @@ def check_rewards(
 ) -> list[Reward]:
     """The rewards that load, with distinct names."""
     rewards: dict[str, Reward] = {}
-    with closing(EventLoop()) as loop, closing(_Trial(spec, loop, probes, group_size, total_steps)) as trial:
+    with closing(ProbeScorer(spec, group_size, total_steps)) as scorer:
+        trial = _Trial(spec, scorer, probes)
         for index, entry in enumerate(spec.functions):
             can_exist = is_function_path(entry.path) or is_model_path(entry.path, entry.search)
-            if can_exist and (reward := problems.attempt(trial.load, index)):
+            if can_exist and (reward := problems.attempt(scorer.load, index)):
                 names = (reward.name, *(f"{reward.name}_{number}" for number in range(2, index + 2)))
                 reward = replace(reward, name=next(name for name in names if name not in rewards))
                 rewards[reward.name] = problems.attempt(trial.judge, reward) or reward
@@ -48,25 +37,20 @@ def check_rewards(
 
 
 class _Trial:
-    def __init__(self, spec: RewardsSpec, loop: EventLoop, probes: Probes, group_size: int, total_steps: int) -> None:
+    def __init__(self, spec: RewardsSpec, scorer: ProbeScorer, probes: Probes) -> None:
         self._spec = spec
-        self._loop = loop
-        self._worker = RewardWorker(spec, loop, is_trial=True)
+        self._scorer = scorer
         self._probes_by_key = probes
         self._probes = [group for groups in probes.values() for group in groups]
-        self._group_size = group_size
-        self._total_steps = total_steps
-
-    def load(self, index: int) -> Reward:
-        return self._loop.wait_for(self._worker.load(index))
-
-    def close(self) -> None:
-        self._loop.run(self._worker.close())
 
     def judge(self, reward: Reward) -> Reward:
         if missing := list(self._missing_arguments(reward)):
             raise UserError(*missing)
-        if reward.is_model or not self._probes:
+        if not self._probes:
+            return reward
+        if reward.is_model:  # Without its weights it gives no scores, but it refuses inputs that it cannot read.
+            if isinstance(failure := self._outcome(reward), CallFailed):
+                raise UserError(f"{_named(reward)} cannot read the prompts.\n{failure}")
             return reward
         reward, scores = self._in_its_form(reward)
         if isinstance(scores, CallTimedOut):
@@ -94,7 +78,7 @@ class _Trial:
     def _in_its_form(self, reward: Reward) -> tuple[Reward, Outcome]:
         """The reward with strings for completions, if that is what it was written for."""
         on_lists = self._outcome(reward)
-        if isinstance(on_lists, list | CallTimedOut) or not self._gets_lists(reward):
+        if isinstance(on_lists, list | CallTimedOut) or blames_a_service(on_lists) or not self._gets_lists(reward):
             return reward, on_lists
         with_text = replace(reward, takes_text=True)
         on_text = self._outcome(with_text)
@@ -114,18 +98,17 @@ class _Trial:
             return failure
 
     def _call(self, reward: Reward, task: Task, episodes: Sequence[Episode]) -> set[float]:
-        """A reward may rely on whole groups, so they are filled up with repeats."""
-        endless, size = cycle(episodes), self._group_size
-        groups = [Group(task, list(islice(endless, size)), number=n) for n in range(math.ceil(len(episodes) / size))]
-        call = make_call(reward, groups, self._total_steps)
-        answer = self._loop.wait_for(self._worker.answer(call, min(self._spec.timeout, PROBE_SECONDS)))
-        if isinstance(answer, CallFailed):
-            raise answer
-        return {score for score in answer.scores if score is not None}
+        return {score for score in self._scorer.scores(reward, task, episodes) if score is not None}
 
     def _blame(self, reward: Reward, failure: CallFailed) -> None:
         """Name the completion at fault. With `on_error: skip`, only a reward that never works is refused."""
         skips, culprit, works = self._spec.on_error == "skip", "", False
+        if blames_a_service(failure):  # No text is at fault, and further calls would only add to the service's load.
+            message = f"{_named(reward)} could not be checked. {SERVICE_ADVICE}\n{failure}"
+            if not skips:
+                raise UserError(message)
+            log.warning(message)
+            return
         for task, episode in ((probe.task, episode) for probe in self._probes for episode in probe.episodes):
             try:
                 self._call(reward, task, [episode])
@@ -137,7 +120,10 @@ class _Trial:
                     break
             if culprit and (works or not skips):
                 break
-        message = f"{_named(reward)} fails on {culprit or 'probe completions'}. It must cope with any text.\n{failure}"
+        cause = f"fails on {culprit}. It must cope with any text"
+        if not culprit:
+            cause = "failed on a batch of probe completions, but on none of them alone"
+        message = f"{_named(reward)} {cause}.\n{failure}"
         if not (skips and works):
             raise UserError(message)
         log.warning(message)
@@ -180,42 +166,3 @@ def _constancy(scores: list[set[float]]) -> str | None:
         "special tokens, and nothing that the template wrote, such as an opening <think>. `rlcli validate` shows what "
         "it gets."
     )
-
-
-def probe_group(task: Task, renderer: Renderer, decoder: CompletionDecoder, max_length: int) -> Group:
-    """Each text goes through the tokenizer and back, so it loses and keeps what a sampled one would."""
-    prompt, tokenizer = renderer.render(task), renderer.tokenizer
-    rendered = str(tokenizer.decode(prompt.ids))
-    opened = re.search(r"<\w+>(?=\s*$)", rendered)  # A template may write `<think>` for the model.
-    group = Group(task)
-    for text in dict.fromkeys(_texts(task, rendered)):
-        ids = tokenizer.encode(text.removeprefix(opened[0] if opened else ""), add_special_tokens=False, verbose=False)
-        ids = [*ids, *sorted(decoder.end_ids)[:1]][:max_length]
-        if ids := decoder.up_to_end(ids):
-            completion = Completion(ids, None, decoder.stop_reason(ids))
-            group.episodes.append(Episode([Turn(prompt, completion)], completion.stop_reason, decoder.text(ids)))
-    return group
-
-
-def _texts(task: Task, rendered: str) -> list[str]:
-    plain = {name: value for name, value in task.columns.items() if isinstance(value, str | int | float)}
-    likeliest_first = sorted(plain, key=lambda name: not ANSWER_COLUMN.search(str(name)))
-    values = [cell_text(plain[name])[-LONGEST_VALUE:].encode(errors="replace").decode() for name in likeliest_first[:3]]
-    answer = values[0].rpartition("####")[2].strip() if values else "42"
-    asked_for = dict.fromkeys(re.findall(r"</(\w{2,})>", rendered))
-    return [
-        f"The answer is {answer}.",
-        answer,
-        "-987.5",
-        "",
-        "Sorry, I do not know.",
-        f"<think>Let me see.</think> <answer>{answer}</answer>",
-        f"<think>\nLet me see.\n</think>\n<answer>\n{answer}\n</answer>",
-        f"<reasoning>\nLet me see.\n</reasoning>\n<answer>\n{answer}\n</answer>\n",
-        *(["".join(f"<{tag}>{answer}</{tag}>" for tag in list(asked_for)[:8])] if asked_for else []),
-        f"Step 1: add 1,200 and 3/4.\nStep 2: so it is $\\boxed{{{answer}}}$.\n#### {answer}",
-        json.dumps({"answer": answer}),
-        f"```python\nprint({answer!r})\n```",
-        'Wait, no: é 日本 ( { " \\ ... ' * 40,
-        *values,
-    ]

@@ -26,6 +26,7 @@ from rlcli.config.specs import CreditSpec, Schedule, StreamSpec
 from rlcli.data.renderer import Renderer
 from rlcli.data.tasks import TaskSet
 from rlcli.rewards.scoring import Scorer
+from rlcli.rewards.tricks import trick_metrics
 from rlcli.rollout.credit import has_signal
 from rlcli.rollout.play import Play
 from rlcli.sampling.protocol import Request, Sampler
@@ -88,7 +89,10 @@ class Stream:
 
     def held_out_batch(self, steps_done: int) -> Batch:
         assert self.held_out
-        return self.runner.evaluate(self.held_out, self.spec.evaluation_group_size, self.spec.seed, steps_done)
+        batch = self.runner.evaluate(self.held_out, self.spec.evaluation_group_size, self.spec.seed, steps_done)
+        if self.held_out.is_trained_on:
+            batch.metrics["trained_on"] = 1
+        return batch
 
     def state(self, steps_done: int) -> dict[str, Any]:
         """As of the last finished step. A resumed run admits the later groups again, and so repeats them exactly."""
@@ -123,6 +127,7 @@ class Stream:
 
     def _metrics(self, batch: Batch, steps_done: int) -> Metrics:
         metrics: Metrics = {"epoch": (self._position + len(batch.sampled)) / len(self.tasks)}
+        metrics |= trick_metrics(batch.sampled)
         if self.spec.async_steps:
             episodes = [episode for group in batch.sampled for episode in group.episodes]
             metrics["policy_lag"] = fmean(steps_done - episode.policy_version for episode in episodes)

@@ -47,17 +47,25 @@ function showRuns() {
   }
 }
 
+const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part));
+
 function showDiagnosis() {
   for (const run of runs) {
-    for (const { first_step: first, last_step: last, message } of run.findings) {
-      const when = `${runs.length > 1 ? `${run.name}, s` : "S"}tep${first < last ? `s ${first} to` : ""} ${last}:`;
-      const text = message.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part));
-      byId("diagnosis").append(element("div", "card finding", swatch(run), element("b", "", when), ...text));
+    const card = (kind, title, ...parts) => {
+      const heading = element("b", "", runs.length > 1 && `${run.name}: `, title);
+      byId("diagnosis").append(element("div", `card finding ${kind}`, swatch(run), heading, ...parts));
+    };
+    for (const { first_step: first, last_step: last, message, way_on: [sentence, command] } of run.findings) {
+      const wayOn = command ? [element("p", "", ...withCode(sentence)), element("pre", "command", command)] : [];
+      card("", `Step${first < last ? `s ${first} to` : ""} ${last}:`, ...withCode(message), ...wayOn);
     }
-  }
-  if (!byId("diagnosis").children.length) {
-    const text = runs.some((run) => run.step) ? "No sign of trouble in the metrics." : "No step has finished yet.";
-    byId("diagnosis").append(element("div", "card finding healthy", text));
+    if (!run.step) {
+      card("unsure", "No step has finished yet.");
+    } else if (run.doubts.length) {
+      card("unsure", "Not yet judged:", element("ul", "", ...run.doubts.map((one) => element("li", "", ...withCode(one)))));
+    } else if (!run.findings.length) {
+      card("healthy", "No sign of trouble in the metrics.");
+    }
   }
 }
 
@@ -73,10 +81,14 @@ function traces(run, key, withEvaluation) {
   const [x, y, line] = [run.training.step, run.training[key], { color: run.colour, width: 2 }];
   const found = [];
   if (y && y.length >= 25) found.push({ x, y, line: { ...line, width: 1 }, opacity: 0.25, hoverinfo: "skip" });
-  if (y) found.push({ x, y: smoothed(y), line, mode: y.length > 1 ? "lines" : "markers" });
+  if (y) {
+    // A value between two gaps has no line to lie on, so it gets a dot.
+    const size = y.map((_, index) => ((y[index - 1] ?? y[index + 1] ?? null) === null ? 6 : 0));
+    found.push({ x, y: smoothed(y), line, mode: size.some(Boolean) ? "lines+markers" : "lines", marker: { size, opacity: 1 } });
+  }
   if (withEvaluation && run.evaluation[key]) {
-    const marker = { color: "#fff", size: 9, line };
-    found.push({ x: run.evaluation.step, y: run.evaluation[key], mode: "markers", marker, name: "held out" });
+    const [marker, name] = [{ color: "#fff", size: 9, line }, run.is_trained_on ? "evaluation" : "held out"];
+    found.push({ x: run.evaluation.step, y: run.evaluation[key], mode: "markers", marker, name });
   }
   return found;
 }
@@ -120,7 +132,7 @@ function showCharts() {
   const perPoint = Math.max(...runs.map((run) => run.steps_per_point));
   byId("curves-hint").textContent = [
     "Lines are means over training batches, by step.",
-    runs.some((run) => run.evaluation.step.length) ? "Circles are held-out evaluations." : "",
+    runs.some((run) => run.evaluation.step.length) ? `Circles are ${runs.some((run) => run.is_trained_on) ? "" : "held-out "}evaluations.` : "",
     runs.some((run) => run.training.step.length >= 25) ? "The bold line is a moving average." : "",
     perPoint > 1 ? `A point is the mean of up to ${perPoint} steps.` : "",
   ].join(" ");

@@ -1,0 +1,135 @@
+"""Probes are made-up completions. This makes them, and scores them in a worker that no run goes on to use."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import Any
+
+from rlcli.config.specs import RewardsSpec
+from rlcli.data.cells import cell_text
+from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.rewards.function import Reward
+from rlcli.rewards.scoring import RewardWorker, make_call
+from rlcli.system.event_loop import EventLoop
+from rlcli.types import Completion, Episode, Group, Task, Turn
+from rlcli.workers.host import CallFailed
+
+PROBE_SECONDS = 60
+ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)
+LONGEST_VALUE = 4000
+SOME_ANSWER = "42"  # For rows that hold none.
+
+Probes = dict[str, list[Group]]  # By `datasets` or `test_datasets`, a group of made-up episodes for each entry.
+
+
+class ProbeWriter:
+    """Each text goes through the tokenizer and back, so it loses and keeps what a sampled one would."""
+
+    def __init__(self, task: Task, renderer: Renderer, decoder: CompletionDecoder) -> None:
+        self._prompt = renderer.render(task)
+        self._tokenizer = renderer.tokenizer
+        self._decoder = decoder
+        self.rendered_prompt = str(self._tokenizer.decode(self._prompt.ids))
+        opened = re.search(r"<\w+>(?=\s*$)", self.rendered_prompt)  # A template may write `<think>` for the model.
+        self._opened = opened[0] if opened else ""
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text.removeprefix(self._opened), add_special_tokens=False, verbose=False)
+
+    def episode(self, text: str, max_length: int | None = None) -> Episode:
+        decoder = self._decoder
+        ids = decoder.up_to_end([*self.encode(text), *sorted(decoder.end_ids)[:1]][:max_length])
+        ids = ids or self.encode(" ")  # Without an end token, this is as near as a model comes to saying nothing.
+        completion = Completion(ids, None, decoder.stop_reason(ids))
+        return Episode([Turn(self._prompt, completion)], completion.stop_reason, decoder.text(ids))
+
+
+class ProbeScorer:
+    def __init__(self, spec: RewardsSpec, group_size: int, total_steps: int, with_weights: bool = False) -> None:
+        self._loop = EventLoop()
+        self._worker = RewardWorker(spec, self._loop, is_trial=not with_weights)
+        self._timeout = min(spec.timeout, PROBE_SECONDS)
+        self._group_size = group_size
+        self._total_steps = total_steps
+
+    def load(self, index: int) -> Reward:
+        return self._loop.wait_for(self._worker.load(index))
+
+    def source(self, reward: Reward) -> str:
+        return self._loop.wait_for(self._worker.source(reward.index))
+
+    def scores(self, reward: Reward, task: Task, episodes: Sequence[Episode]) -> list[float | None]:
+        """A reward may rely on whole groups, so they are filled up with repeats. Raises CallFailed."""
+        endless, size = cycle(episodes), self._group_size
+        groups = [Group(task, list(islice(endless, size)), number=n) for n in range(math.ceil(len(episodes) / size))]
+        answer = self._loop.wait_for(self._worker.answer(make_call(reward, groups, self._total_steps), self._timeout))
+        if isinstance(answer, CallFailed):
+            raise answer
+        return answer.scores[: len(episodes)]
+
+    def close(self) -> None:
+        try:
+            self._loop.run(self._worker.close())
+        finally:
+            self._loop.close()
+
+
+def probe_group(task: Task, renderer: Renderer, decoder: CompletionDecoder, max_length: int) -> Group:
+    """Right, wrong and odd completions, on which a reward should neither fail nor be constant."""
+    writer = ProbeWriter(task, renderer, decoder)
+    texts = dict.fromkeys(_texts(task, writer.rendered_prompt))
+    return Group(task, [writer.episode(text, max_length) for text in texts])
+
+
+def possible_answers(task: Task) -> dict[str, str]:
+    """By column, the values that may be the row's answer, likeliest first."""
+    values = {str(name): _as_text(value) for name, value in task.columns.items()}
+    prompt = message_texts(task)
+    names = [name for name, value in values.items() if value and (ANSWER_COLUMN.search(name) or value not in prompt)]
+    return {name: values[name] for name in sorted(names, key=lambda name: not ANSWER_COLUMN.search(name))[:3]}
+
+
+def final_part(answer: str) -> str:
+    """GSM8K puts its worked solution first."""
+    return answer.rpartition("####")[2].strip()
+
+
+def message_texts(task: Task) -> list[str]:
+    if isinstance(task.prompt, str):
+        return [task.prompt.strip()]
+    return [str(message.get("content") or "").strip() for message in task.prompt]
+
+
+def _as_text(value: Any) -> str:
+    """Of a list of accepted answers the first, and of a mapping its likeliest entry."""
+    if isinstance(value, dict):
+        value = [value[key] for key in value if ANSWER_COLUMN.search(str(key))]
+    if isinstance(value, list) and value:
+        value = value[0]
+    if not isinstance(value, str | int | float):
+        return ""
+    return cell_text(value)[-LONGEST_VALUE:].encode(errors="replace").decode()
+
+
+def _texts(task: Task, rendered: str) -> list[str]:
+    values = list(possible_answers(task).values())
+    answer = final_part(values[0]) if values else SOME_ANSWER
+    asked_for = dict.fromkeys(re.findall(r"</(\w{2,})>", rendered))
+    return [
+        f"The answer is {answer}.",
+        answer,
+        "-987.5",
+        "",
+        "Sorry, I do not know.",
+        f"<think>Let me see.</think> <answer>{answer}</answer>",
+        f"<think>\nLet me see.\n</think>\n<answer>\n{answer}\n</answer>",
+        f"<reasoning>\nLet me see.\n</reasoning>\n<answer>\n{answer}\n</answer>\n",
+        *(["".join(f"<{tag}>{answer}</{tag}>" for tag in list(asked_for)[:8])] if asked_for else []),
+        f"Step 1: add 1,200 and 3/4.\nStep 2: so it is $\\boxed{{{answer}}}$.\n#### {answer}",
+        json.dumps({"answer": answer}),
+        f"```python\nprint({answer!r})\n```",
+        'Wait, no: é 日本 ( { " \\ ... ' * 40,
+        *values,
+    ]
