@@ -32,6 +32,7 @@ class Task:
     origin: str = ""  # Its file and line, for messages.
     dataset: str = ""  # The path of its entry in the config.
     images: tuple[Image, ...] = ()
+    template_inputs: dict[str, Any] = field(default_factory=dict)  # The row's own variables, such as `tools`.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class ModelInput:
 
     ids: list[int]
     images: tuple[Image, ...] = ()
+    # Those of its task, with which the template also renders what follows a tool call.
+    template_inputs: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ def project(project):
 def load_sets(project):
     """The training and evaluation TaskSets of the given datasets."""
 
-    def load_sets(*sources, context=256, **keys):
+    def load_sets(*sources, context=256, run_prompts=None, **keys):
         config = project.config({"datasets": list(sources) or [{"path": "data.jsonl"}], **keys})
         renderer = Renderer(load_tokenizer(tokenizer_spec(config)), config.trl.chat_template_kwargs)
-        return load_tasks(data_spec(config), renderer, context)
+        return load_tasks(data_spec(config), renderer, context, run_prompts)
 
     return load_sets
 

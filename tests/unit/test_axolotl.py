@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from rlcli import UserError, load_config
-from rlcli.config.axolotl.tables import CONVERTED, OFF_VALUES, REFUSED, RENAMED, WITHOUT_EFFECT
+from rlcli.config.axolotl.tables import CONVERTED, COUNTERPARTS, OFF_VALUES, REFUSED, RENAMED, WITHOUT_EFFECT
 from rlcli.config.keys import all_keys
 from rlcli.config.loading import read_config
 from rlcli.config.notes import config_notes
@@ -110,6 +110,11 @@ def test_a_key_that_would_change_the_result_is_refused_unless_it_is_off(read, ke
         ("Max-Steps: 4", True, "Did you mean `max_steps`"),
         ("num_generations: 4", True, "belongs under `trl:`"),
         ("  max_steps: 4", True, "belongs at the top level"),
+        ("run_name: a", False, "Did you mean `wandb_name`"),
+        ("  max_prompt_length: 4", False, "Did you mean `sequence_len`"),
+        ("load_in_8bits: true", True, "Did you mean `load_in_8bit`"),
+        ("  vllm: {port: 8000}", False, "belongs at the top level"),
+        ("  rollout: {stop: [a]}", True, "belongs at the top level"),
     ],
 )
 def test_an_unknown_key_is_an_error_if_it_is_plainly_a_slip_or_under_strict(read, addition, is_error, advice):
@@ -148,3 +153,29 @@ def test_the_published_json_schema_is_current_and_agrees_with_the_loader():
     editor.validate(parse_yaml(BASE + TYPICAL, "typical").value)
     for mistake in ("  beta: -1", "  num_generation: 4", "optimizer: lion"):
         assert not editor.is_valid(parse_yaml(BASE + mistake, "mistake").value)
+
+
+def test_a_key_without_effect_is_never_suggested(read):
+    assert set(COUNTERPARTS.values()) <= dict(all_keys()).keys()
+    idle = [key for key in WITHOUT_EFFECT if "." not in key]
+    reading = read("".join(f"{key}_x: 1\n" for key in idle))
+    messages = reading.problems + reading.warnings
+    assert len(messages) == len(idle)
+    assert set(re.findall(r"Did you mean `(\w+)`", "".join(messages))).isdisjoint(idle)
+
+
+@pytest.mark.parametrize("path", ["dir/file.py.name", "dir/file.name", "dir/file:name", "absent/dir/file.py.name"])
+@pytest.mark.parametrize("key", ["trl.reward_funcs", "rollout.tools", "datasets.0.type"])
+def test_a_slip_in_the_path_of_a_files_function_gets_the_right_spelling(read, tmp_path, key, path):
+    (tmp_path / "dir").mkdir()
+    (tmp_path / "dir/file.py").touch()
+    [problem] = read(overrides={key: path}).problems
+    assert re.search(r"Write it as `(absent/)?dir/file\.py:name`", problem)
+
+
+@pytest.mark.parametrize("name", ["alpaca", "chat_template", "chatml.intel"])
+def test_axolotls_supervised_formats_are_named_as_such_unless_the_module_is_the_users(read, tmp_path, name):
+    [problem] = read(overrides={"datasets.0.type": name}).problems
+    assert f"`{name}` is one of Axolotl's formats for supervised data" in problem
+    (tmp_path / f"{name.partition('.')[0]}.py").touch()
+    assert not read(overrides={"datasets.0.type": name}).problems

@@ -10,7 +10,7 @@ from rlcli import UserError, load_config
 from rlcli.config.axolotl.tables import KNOWN_KEYS
 from rlcli.config.keys import all_keys, parse_flags, with_override
 from rlcli.config.loading import parse_config
-from rlcli.config.notes import config_notes
+from rlcli.config.notes import config_notes, log_notes
 from rlcli.config.origin import key_path
 from rlcli.config.schedule import make_schedule
 from rlcli.config.yaml_file import Dumper, parse_yaml
@@ -214,3 +214,24 @@ def test_any_typing_slip_parses_or_is_explained(place, slip):
 @given(st.text("0123456789e.-+_:x", max_size=5) | st.floats(allow_nan=False, allow_infinity=False) | st.integers())
 def test_what_is_written_reads_back_the_same(value):
     assert parse_yaml(yaml.dump([value], Dumper=Dumper), "written").value == [value]
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (BASE + r"rollout: {stop: ['\n']}", r"config.yaml:8: `rollout.stop[0]` has `\n` as a backslash and a letter"),
+        (BASE + r"rollout: {stop: [a, '\nuser']}", r"`rollout.stop[1]` has `\n`"),
+        (BASE + r"test_datasets: [{path: a, system_prompt: 'Write:\n<a>'}]", r"[0].system_prompt` has `\n`"),
+        (BASE.replace("1e-5", "0"), "config.yaml:3: `learning_rate` is 0"),
+        (BASE + "  top_k: 1", "config.yaml:8: `trl.top_k` is 1"),
+    ],
+    ids=lambda text: text[-30:],
+)
+def test_a_value_that_is_seldom_meant_draws_a_warning(load, caplog, text, warning):
+    log_notes(load(text), processes=1)
+    assert warning in caplog.text
+
+
+def test_real_line_breaks_and_latex_draw_no_warning(load, caplog):
+    log_notes(load(BASE + r"""rollout: {stop: ["\n", '\right]', '\text{end}', '\neq']}"""), processes=1)
+    assert not caplog.text

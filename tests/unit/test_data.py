@@ -256,3 +256,37 @@ def test_chat_templates(project, keys, expected):
 def test_an_unknown_template_gets_a_suggestion(project):
     with pytest.raises(UserError, match="Did you mean `chatml`"):
         load_tokenizer(tokenizer_spec(project.config({"chat_template": "chat_ml"})))
+
+
+@pytest.mark.parametrize(("kept", "first"), [("1357", 1), ("0246", 2)])
+def test_a_row_for_which_a_transform_returns_none_is_dropped_and_counted(project, load, caplog, kept, first):
+    caplog.set_level("INFO", "rlcli")
+    project.write("shape.py", f"def default(cfg): return lambda row: row if row['answer'] in {kept!r} else None")
+    assert [task.columns["answer"] for task in load({"path": "data.jsonl", "type": "shape"})] == list(kept)
+    assert f"dropped 4 rows by returning None. The first is data.jsonl:{first}." in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"batched": True}])
+def test_a_transform_may_edit_rows_in_place_and_return_nothing(project, load, caplog, options):
+    function = "lambda row: row.update(prompt=row['answer']) if '7' in row['answer'] else None"
+    project.write("shape.py", f"def default(cfg): return {function}, {options}")
+    tasks = load({"path": "data.jsonl", "type": "shape"})
+    assert (len(tasks), tasks[7].prompt, caplog.text) == (8, "7", "")
+
+
+def test_a_transform_that_does_nothing_draws_a_warning(project, load, caplog):
+    project.write("shape.py", "def default(cfg): return lambda row: None")
+    assert len(load({"path": "data.jsonl", "type": "shape"})) == 8
+    assert "returned None for every row and changed none" in caplog.text
+
+
+@pytest.mark.parametrize("made", ["{'prompt': 'Mine'}", "row.update(prompt='Mine')"])
+def test_a_transforms_prompt_is_never_passed_over_for_prompt_field(project, load, made):
+    project.write("shape.py", f"def default(cfg): return lambda row: {made}")
+    with pytest.raises(UserError, match=r"makes a `prompt` for data\.jsonl:1, but `prompt_field` says"):
+        load({"path": "data.jsonl", "type": "shape", "prompt_field": "answer"})
+
+
+def test_prompt_field_may_name_a_column_that_a_transform_makes(project, load):
+    project.write("shape.py", "def default(cfg): return lambda row: row | {'question': 'Hi'}")
+    assert load({"path": "data.jsonl", "type": "shape", "prompt_field": "question"})[0].prompt == CHAT

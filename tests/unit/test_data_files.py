@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import threading
 from contextlib import suppress
 from datetime import date
@@ -46,6 +47,8 @@ def read(project, load):
         ("rows.jsonl", "\ufeff" + JSONL.replace("}\n", "}\r\n\r\n")),
         ("rows.jsonl", JSONL.encode("utf-16")),
         ("rows.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)),  # Workers must collect the same id.
+        ("rows.jsonl.xz", lzma.compress(JSONL.encode())),
+        ("ROWS.CSV.GZ", gzip.compress(CSV.encode(), mtime=0)),
         ("rows.json", json.dumps(ROWS, indent=2)),
         ("rows.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
         ("rows.csv", CSV),
@@ -111,6 +114,7 @@ def test_a_tsv_file_need_not_escape_its_quotes(read):
         ("a.csv", 'prompt,n\n"a\nb",1\nc, d,2\n', "a.csv:4: this row has 3 cells"),
         ("a.csv", 'prompt,n\na,1\n"b,2\nc,3\n', "a.csv:3: a quote is left open"),
         ("a.csv", "prompt,n,n\na,1,2\n", "a.csv:1: two columns are named `n`"),
+        ("a.csv", "prompt,n\na,1\nN,Prompt\n2,b\n", "a.csv:3: this is the header .* in another order"),
         ("a.xlsx", "PK", "Save it as one of those"),
         ("a.parquet", "text", "cannot read `a.parquet`"),
     ],
@@ -184,3 +188,39 @@ def test_json_reads_back_the_same_as_lines_or_as_an_array(rows, indent):
 def test_any_text_is_read_or_explained(text, name):
     with suppress(UserError):
         assert all(isinstance(record.row, dict) for record in records_of(text, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        ("a.csv", "prompt,note,n\na,,40\nb,,2\nTotal,,42\n", "a:4: this looks like a spreadsheet's total"),
+        ("a.csv", "prompt,n\na,40\nSum:,40\n", "a:3: this looks like a spreadsheet's total"),
+        ("a.csv", "id,prompt,n\n1,a,4\n,Subtotal,4\n2,b,1\n", "a:3: this looks like a spreadsheet's total"),
+        ("a.csv", "prompt,answer\na,1\nprompt,solution\nb,2\n", "a:3: this looks like another header"),
+        ("a.tsv", 'prompt\tn\n"Open\t1\nb\t2\nIt is 5"\t3\n', "a:2: a quote opens here and closes on a later line"),
+        ("a.csv", 'prompt,n\n"Open,1\nIt is 5",3\n', "a:2: a quote opens here and closes on a later line"),
+    ],
+)
+def test_a_row_that_is_probably_none_draws_a_warning_with_its_line(caplog, name, text, warning):
+    records_of(text, name)
+    [message] = caplog.messages
+    assert message.startswith(warning)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "kind,prompt\nsum,Add 1 and 2\n"),
+        ("a.csv", "kind,a,b\nsum,1,2\nproduct,1,2\nsum,3,4\n"),
+        ("a.csv", 'prompt,n\n"Hello, you\nand you",1\n'),
+        ("a.csv", "A,B,answer\nA,B,A\n"),
+        ("a.tsv", 'prompt\tn\n"def f():\n\treturn"\t1\n'),
+    ],
+)
+def test_ordinary_rows_draw_no_warning(caplog, name, text):
+    assert records_of(text, name)
+    assert not caplog.messages
+
+
+def test_the_header_of_a_joined_file_is_no_row_whatever_its_case():
+    assert [record.row["n"] for record in records_of("prompt,n\na,1\nPrompt, N\nb,2\n", "a.csv")] == ["1", "2"]

@@ -9,7 +9,7 @@ from tests.support.runs import write_jsonl
 
 STORED = {"bytes": b"not decodable", "path": "a.png"}
 IMAGE = Image(b"not decodable", "a.png")
-TEMPLATE = "{{ messages[0].role }}"
+TEMPLATE = "{{ messages[0].content }}"
 
 
 @pytest.fixture

@@ -18,9 +18,12 @@ from rlcli.config.rules import broken_rules
 from rlcli.config.schedule import make_schedule
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout, ModelSpec, Schedule
+from rlcli.data.identity import RunPrompts
+from rlcli.data.prompt_checks import warn_of_unread_variables
 from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
 from rlcli.data.tasks import TaskSet, check_sources, load_tasks, warn_of_blanks
 from rlcli.data.tool_formats import ToolFormat, choose_format
+from rlcli.data.turn_end import with_end_of_template
 from rlcli.models.loading import end_of_turn_ids, load_model_config
 from rlcli.models.probe import is_hybrid
 from rlcli.planning.plan import visible_gpus
@@ -74,10 +77,12 @@ def prepare(
     here: Problems,
     evaluated: ModelSpec | None = None,
     runs_here: bool = True,
+    run_prompts: RunPrompts | None = None,
 ) -> Run | None:
     """Every check that can run does. If none finds a problem, there is a run.
 
     `here` gets the problems that only this machine has. With `evaluated`, that model is scored and none is trained.
+    `run_prompts` then says which prompts its run trained on and held out.
     """
     config, checkpoint = with_sampler_chosen(config, assumes_vllm=not runs_here), None
     if not evaluated:
@@ -101,11 +106,14 @@ def prepare(
     tool_format = choose_format(tokenizer, [tool.schema for tool in tools], variables) if tools else None
     renderer = tool_format.renderer if tool_format else Renderer(tokenizer, variables)
     renderer.fix_date(started_at)
-    sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context_length(config, model_config))
+    context = context_length(config, model_config)
+    sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context, run_prompts)
     if sets is None or model_config is None:
         _check_rewards(config, {}, None, problems)
         return None
     training, evaluation = sets
+    has_chats = any(tasks.has_chats for tasks in sets if tasks)
+    warn_of_unread_variables(variables, renderer, has_chats)
 
     schedule = None
     if not evaluated and (
@@ -113,7 +121,10 @@ def prepare(
     ):
         problems.attempt(learning_rate_schedule, resolve.optimizer_spec(config), schedule)
     stops = [*(tool_format.stops if tool_format else []), *config.rollout.stop]
-    decoder = CompletionDecoder(tokenizer, end_of_turn_ids(model, model_config, tokenizer), stops)
+    end_ids = end_of_turn_ids(model, model_config, tokenizer)
+    if has_chats:
+        end_ids = with_end_of_template(end_ids, renderer, stops)
+    decoder = CompletionDecoder(tokenizer, end_ids, stops, kept=config.tokens)
     probes = _make_probes(config, training, evaluation, renderer, decoder)
     rewards = _check_rewards(config, probes, schedule, problems)
     warn_of_blanks([tasks for tasks in sets if tasks], {name: r.name for r in rewards for name in r.required})

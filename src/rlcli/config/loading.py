@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rlcli.config.axolotl.tables import KNOWN_KEYS
+from rlcli.config.axolotl.tables import CONVERTED, COUNTERPARTS, LEFTOVERS, REFUSED, RENAMED
 from rlcli.config.axolotl.translation import translate
 from rlcli.config.keys import FIELDS, with_override, with_settings
 from rlcli.config.origin import COMMAND_LINE, Origin, dotted, key_path, section_of, without_indices
@@ -20,8 +20,10 @@ from rlcli.config.yaml_file import KeyPath, read_yaml
 from rlcli.system.errors import UserError, did_you_mean
 
 # With these in place of bad values, the checks can go on to find the other problems.
-STAND_INS = {"rl": "grpo", "learning_rate": 0.0}
+STAND_INS = {"rl": "grpo", "learning_rate": 1e-6}
 UNKNOWN_KEY_ERRORS = ("extra_forbidden", "invalid_key")  # As pydantic names them.
+
+EFFECTIVE_KEYS = [*FIELDS, *sorted([*RENAMED, *CONVERTED])]  # Only these are worth suggesting.
 
 NEARLY_EQUAL = 0.92  # `max_completion_len` is within this of its key. `min_completion_length` is not.
 
@@ -148,8 +150,11 @@ def _judge_unknown(path: KeyPath, set_paths: Collection[KeyPath]) -> tuple[str, 
     """The message for an unknown key, and whether it plainly means a real key that the file does not set."""
     name, section = str(path[-1]), without_indices(path[:-1])
     start = f"`{dotted((*path[:-1], name))}` is not a known key."
-    siblings = [key.rpartition(".")[2] for key in (*FIELDS, *sorted(KNOWN_KEYS)) if key.rpartition(".")[0] == section]
-    if meant := [sibling for sibling in siblings if _is_misspelling(name, sibling)]:
+    if name in COUNTERPARTS and section in ("", "trl"):
+        return f"{start} Did you mean `{COUNTERPARTS[name]}`?", False
+    siblings = _names_in(section, EFFECTIVE_KEYS)
+    # A misspelt key that is refused asks for something that the run would not do, so that is a slip as well.
+    if meant := [key for key in (*siblings, *_names_in(section, sorted(REFUSED))) if _is_misspelling(name, key)]:
         is_set = any((*path[:-1], sibling) in set_paths for sibling in meant)
         return f"{start} Did you mean `{meant[0]}`?", not is_set
     if homes := [key for key in FIELDS if f".{key}".endswith(f".{name}")]:
@@ -158,8 +163,12 @@ def _judge_unknown(path: KeyPath, set_paths: Collection[KeyPath]) -> tuple[str, 
         is_plain = home in ("", "trl") or "_" in name or "." in name
         is_set = any(without_indices(known) == homes[0] and known != path for known in set_paths)
         advice = f"It belongs under `{home}:`." if home else "It belongs at the top level."
-        return f"{start} {advice}", is_plain and not is_set
+        return f"{start} {advice}", is_plain and not is_set and f"{section}.{name}" not in LEFTOVERS
     return start + (did_you_mean(name, siblings) or did_you_mean(name, FIELDS) or " See docs/config.md."), False
+
+
+def _names_in(section: str, keys: list[str]) -> list[str]:
+    return [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]
 
 
 def _is_misspelling(written: str, key: str) -> bool:

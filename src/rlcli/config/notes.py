@@ -1,6 +1,7 @@
 """What a user should know about a valid config: above all, which of their keys do nothing."""
 
 import logging
+import re
 from collections.abc import Iterator
 from itertools import chain
 
@@ -9,12 +10,35 @@ from rlcli.config.schema import Config
 
 log = logging.getLogger(__name__)
 
+# A backslash and a letter where a line break or a tab was meant, but not LaTeX's `\\neq`, `\\right` or `\\text`.
+_UNREAD_ESCAPE = re.compile(r"\\n(?!(?:abla|e|eg|eq|ewline|i|mid|oindent|ot|otin|u)\b)|\\[rt](?![a-z])")
+
 
 def log_notes(config: Config, processes: int) -> None:
     for warning in config._origin.warnings:
         log.warning(warning)
+    for warning in doubtful_values(config):
+        log.warning(config._origin.locate(warning))
     for note in config_notes(config, processes):
         log.info(note)
+
+
+def doubtful_values(config: Config) -> Iterator[str]:
+    """Values that are valid, but seldom what was meant."""
+    if config.learning_rate == 0:
+        yield "`learning_rate` is 0, so the weights will not change. Raise it, for example to 1e-6."
+    if config.trl.top_k == 1:
+        yield "`trl.top_k` is 1, so a group's completions are all the same and nothing is learned. Raise it, or use 0."
+    texts = {f"rollout.stop[{index}]": stop for index, stop in enumerate(config.rollout.stop)}
+    for key in ("datasets", "test_datasets"):
+        for index, source in enumerate(getattr(config, key)):
+            texts[f"{key}[{index}].system_prompt"] = source.system_prompt or ""
+    for key, text in texts.items():
+        if "\n" not in text and (escape := _UNREAD_ESCAPE.search(text)):
+            yield (
+                f"`{key}` has `{escape[0]}` as a backslash and a letter. "
+                f'YAML reads an escape only in double quotes, as in "{escape[0]}".'
+            )
 
 
 def config_notes(config: Config, processes: int = 1) -> Iterator[str]:

@@ -3,10 +3,16 @@
 from collections.abc import Iterator
 
 from rlcli.config.axolotl.templates import unknown_template
-from rlcli.config.code_paths import is_function_path, is_model_path, transform_path
+from rlcli.config.code_paths import (
+    FUNCTION_FORMS,
+    function_advice,
+    is_function_path,
+    is_model_path,
+    meant_function,
+    transform_path,
+    transform_problem,
+)
 from rlcli.config.schema import Config
-
-FUNCTION_FORMS = "Write it as `module.function` or `file.py:function`"
 
 
 def broken_rules(config: Config) -> Iterator[str]:
@@ -54,14 +60,15 @@ def broken_rules(config: Config) -> Iterator[str]:
 def _impossible_paths(config: Config) -> Iterator[str]:
     for index, reward in enumerate(config.trl.reward_funcs):
         if not is_function_path(reward.path) and not is_model_path(reward.path, config.search):
-            yield (
-                f"`trl.reward_funcs[{index}]`: `{reward.path}` cannot name a reward. "
-                f"{FUNCTION_FORMS}, or give a reward model's Hub id or folder."
-            )
+            advice = f"{FUNCTION_FORMS}, or give a reward model's Hub id or folder"
+            if meant_function(reward.path, config.search):
+                advice = function_advice(reward.path, config.search)
+            yield f"`trl.reward_funcs[{index}]`: `{reward.path}` cannot name a reward. {advice}."
     for index, tool in enumerate(config.rollout.tools):
         if not is_function_path(tool.path):
-            yield f"`rollout.tools[{index}]`: `{tool.path}` cannot name a tool. {FUNCTION_FORMS}."
+            advice = function_advice(tool.path, config.search)
+            yield f"`rollout.tools[{index}]`: `{tool.path}` cannot name a tool. {advice}."
     for key, sources in (("datasets", config.datasets), ("test_datasets", config.test_datasets)):
         for index, source in enumerate(sources):
-            if source.type and not is_function_path(transform_path(source.type)):
-                yield f"`{key}[{index}].type`: `{source.type}` cannot name a transform. {FUNCTION_FORMS}."
+            if source.type and (problem := transform_problem(transform_path(source.type), config.search)):
+                yield f"`{key}[{index}].type`: {problem}"

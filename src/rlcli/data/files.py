@@ -1,12 +1,10 @@
 """Read the rows of one file. Arrow's text readers name no line and turn `007` into 7, so `json` and `csv` do those."""
 
-import csv
 import io
 import json
+import lzma
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice, tee
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,22 +12,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Features
 
+from rlcli.data.csv_files import find_delimiter, read_csv
 from rlcli.data.prompts import Media
 from rlcli.data.table import MAX_ROW_CHARACTERS, BadRows, Record, check_size
 from rlcli.system.errors import UserError
 
 FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
 FORMATS |= {".parquet": "parquet", ".arrow": "arrow"}
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".pdf", ".png", ".jpg", ".jpeg", ".wav", ".mp3", ".mp4")
-DELIMITERS = ",;\t|"
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
+UNREADABLE: tuple[str, ...] = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".rar", ".pkl", ".pdf")
+UNREADABLE += (".png", ".jpg", ".jpeg", ".wav", ".mp3", ".mp4")
 ROWS_PER_BATCH = 250
 _NOT_TEXT = re.compile("[\ud800-\udfff\x00]")
 _START_OF_ROW = re.compile(r"[^\s,\[\]\ufeff\x1a]")  # Files that were joined have a byte-order mark halfway.
 
 
 def format_suffix(path: Path) -> str:
-    if path.suffix in COMPRESSIONS:
+    if path.suffix.lower() in COMPRESSIONS:
         path = path.with_suffix("")
     return path.suffix.lower()
 
@@ -44,7 +43,7 @@ def read_file(file: IO[bytes], path: Path, name: str, format_name: str | None) -
     if format_name == "parquet":
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         return read_arrow(parquet.iter_batches(ROWS_PER_BATCH), parquet.schema_arrow, name)
-    stream = io.BufferedReader(pa.input_stream(file, compression=COMPRESSIONS.get(path.suffix)))
+    stream = _decompressed(file, COMPRESSIONS.get(path.suffix.lower()))
     head = stream.peek()
     if format_name == "arrow":
         if head.startswith(b"ARROW1"):  # Arrow's file format is its stream format after an 8-byte mark.
@@ -56,13 +55,19 @@ def read_file(file: IO[bytes], path: Path, name: str, format_name: str | None) -
     text = io.TextIOWrapper(stream, json.detect_encoding(head), errors="surrogateescape")
     first_line = next(filter(str.strip, head.decode(text.encoding, "ignore").splitlines()), "")
     if format_name == "csv":
-        return _read_csv(_csv_rows(_lines(text, name), _delimiter(first_line, path), name))
+        return read_csv(_lines(text, name), find_delimiter(first_line, format_suffix(path)), name)
     if format_name == "text":
         lines = enumerate(_lines(text, name), 1)
         return (Record(f"{name}:{number}", {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
     if first_line.strip() == "{" or first_line.lstrip().startswith("["):  # Its rows are not one to a line.
         return _read_json([_checked(text.read(), name, 1)], name)
     return _read_json(_lines(text, name), name)
+
+
+def _decompressed(file: IO[bytes], compression: str | None) -> io.BufferedReader:
+    if compression == "xz":  # Arrow has no codec for it.
+        return io.BufferedReader(pa.input_stream(lzma.LZMAFile(file)))
+    return io.BufferedReader(pa.input_stream(file, compression=compression))
 
 
 def read_arrow(batches: Iterable[pa.RecordBatch], schema: pa.Schema, name: str, start: int = 0) -> Iterator[Record]:
@@ -130,65 +135,3 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(row) < len(pairs) and (conflicts := [key for key, value in pairs if row[key] != value]):
         raise ValueError(f"`{conflicts[0]}` has two different values")
     return row
-
-
-def _read_csv(rows: Iterator[tuple[str, list[str]]]) -> Iterator[Record]:
-    """A column without a name, such as pandas' index, is left out. `Answer` is also known as `answer`."""
-    header_origin, header = next(rows, ("", []))
-    names = [cell.strip() for cell in header]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{header_origin}: two columns are named `{repeated[0]}`. Rename one.")
-    places = {name: place for place, name in enumerate(names) if name}
-    places |= {name.lower(): place for name, place in places.items() if name.lower() not in places}
-    bad_rows, width = BadRows(), max(places.values(), default=-1) + 1
-    for origin, cells in rows:
-        if len(cells) < width or any(cells[width:]):
-            bad_rows.add(
-                f"{origin}: this row has {len(cells)} cells, but the header ({header_origin}) names {width}. "
-                "Put quotes around a cell that holds the separator, and keep only the header above the rows."
-            )
-        elif cells != header:  # Files that were joined repeat their header.
-            yield Record(origin, {name: cells[place] for name, place in places.items()})
-    bad_rows.raise_any()
-
-
-def _csv_rows(lines: Iterator[str], delimiter: str, name: str) -> Iterator[tuple[str, list[str]]]:
-    """The origin and the cells of each row that is not blank."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    # The reader does not say what was quoted, so a copy of the lines gives each row as it was written.
-    lines, copies = tee(line.removeprefix("\ufeff").removesuffix("\x1a") for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        start = reader.line_num
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            cells = None
-        origin, written = f"{name}:{start + 1}", "".join(islice(copies, reader.line_num - start))
-        check_size(len(written), origin)
-        if cells is None and delimiter == "\t" and reader.line_num == start + 1:  # Many TSV files quote nothing.
-            cells = written.split("\t")
-        if cells is None:
-            raise UserError(f'{origin}: a quote is left open, or stands alone in a quoted cell. Double it: "".')
-        is_excel_hint = start == 0 and re.fullmatch(r'"?sep=."?\n?', written)
-        if any(map(str.strip, cells)) and not is_excel_hint:
-            yield origin, [_trimmed(cell, written) for cell in cells]
-
-
-def _trimmed(cell: str, written: str) -> str:
-    """Spaces around a cell count only within quotes."""
-    if cell != cell.strip() and '"' + cell.replace('"', '""') + '"' in written:
-        return cell
-    return cell.strip()
-
-
-def _delimiter(header: str, path: Path) -> str:
-    usual = "\t" if format_suffix(path) == ".tsv" else ","
-    sniffer = csv.Sniffer()
-    # A column's name may hold a comma or a semicolon too, so the most frequent one is preferred.
-    sniffer.preferred = sorted(usual + DELIMITERS, key=header.count, reverse=True)
-    with suppress(csv.Error):  # A file of one column has no delimiter to find.
-        return sniffer.sniff(header, DELIMITERS).delimiter
-    return usual

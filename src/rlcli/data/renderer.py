@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property, lru_cache
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -13,6 +14,7 @@ from rlcli.config.specs import TokenizerSpec
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message, ModelInput, StopReason, Task
 
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # A template's marker, such as `<|im_end|>` or `[/INST]`.
 _CALL_OF_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -25,6 +27,7 @@ class Renderer:
         self._instructions = instructions
         self.tokenizer = tokenizer
         self._template_kwargs = template_kwargs
+        self._date: datetime | None = None
         with_markers, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         # What the tokenizer puts before any text, which is usually BOS or nothing.
         self._prefix = with_markers[: with_markers.index(bare[0])] if bare else []
@@ -37,32 +40,51 @@ class Renderer:
     def offers_tools(self) -> bool:
         return bool(self._instructions or self._template_kwargs.get("tools"))
 
+    @cached_property
+    def template_source(self) -> str:
+        """A tokenizer may have several templates, such as one for tools."""
+        own = self.tokenizer.chat_template or ""
+        sources = own.values() if isinstance(own, dict) else [own]
+        return "\n".join([*sources, str(self._template_kwargs.get("chat_template", ""))])
+
+    @cached_property
+    def template_words(self) -> set[str]:
+        """The template reads no variable, and knows no role, that is not among these."""
+        return set(re.findall(r"\w+", self.template_source))
+
     def fix_date(self, now: datetime) -> None:
         """Some templates write today's date, with which a prompt would change at midnight and on resuming."""
-        if self.has_template:
-            template = self.tokenizer.get_chat_template(tools=self._template_kwargs.get("tools"))
-            fixed = _CALL_OF_CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
-            self._template_kwargs = {"chat_template": fixed, **self._template_kwargs}
+        self._date = now
 
     def render(self, task: Task) -> ModelInput:
-        [ids] = self.encode([self.text(task.prompt)])
-        return ModelInput(ids, task.images)
+        [ids] = self.encode([self.text(task.prompt, task.template_inputs)])
+        return ModelInput(ids, task.images, task.template_inputs)
 
-    def text(self, prompt: str | list[Message]) -> str:
+    def text(self, prompt: str | list[Message], template_inputs: Mapping[str, Any] | None = None) -> str:
         """The prompt as the model sees it."""
         if isinstance(prompt, str):
             return f"{self._instructions}\n\n{prompt}" if self._instructions else prompt
-        is_prefilled = prompt[-1]["role"] == "assistant"
-        text = self.tokenizer.apply_chat_template(
-            self._with_instructions(prompt),
-            tokenize=False,
-            add_generation_prompt=not is_prefilled,
-            continue_final_message=is_prefilled,
-            **self._template_kwargs,
-        )
-        return str(text)
+        messages, variables = self.with_instructions(prompt), self.row_variables(template_inputs or {})
+        if prompt[-1]["role"] != "assistant":
+            return self.apply_template(messages, variables, add_generation_prompt=True)
+        text = self.apply_template(messages, variables, continue_final_message=True)
+        return _with_one_opening_tag(text, prompt[-1].get("content"))
 
-    def _with_instructions(self, messages: list[Message]) -> list[Message]:
+    def row_variables(self, template_inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a row's inputs that the template gets. The config's tools replace a row's, as only they can run."""
+        variables = {name: value for name, value in template_inputs.items() if name in self.template_words}
+        variables.pop("chat_template", None)  # A row fills the template in, and cannot replace it.
+        if self.offers_tools:
+            variables.pop("tools", None)
+        return variables
+
+    def apply_template(self, messages: list[Message], row_variables: Mapping[str, Any], **options: Any) -> str:
+        variables = {**self._template_kwargs, **row_variables}
+        template = self.tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
+        variables["chat_template"] = _with_date(template, self._date) if self._date else template
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables))
+
+    def with_instructions(self, messages: list[Message]) -> list[Message]:
         if not self._instructions:
             return messages
         if messages[0]["role"] != "system":
@@ -79,13 +101,37 @@ class Renderer:
         return self._prefix + ids
 
 
+@lru_cache
+def _with_date(template: str, now: datetime) -> str:
+    return _CALL_OF_CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
+
+
+def _with_one_opening_tag(text: str, prefill: Any) -> str:
+    """Templates for reasoning put an empty `<think></think>`, or half of it, before a prefill that opens its own."""
+    opening = re.match(r"\s*<(\w+)>", prefill) if isinstance(prefill, str) else None
+    if not opening:
+        return text
+    header, written, rest = text.rpartition(prefill.strip())
+    for tag in (f"</{opening[1]}>", f"<{opening[1]}>"):
+        if header.rstrip().endswith(tag):
+            header = header.rstrip().removesuffix(tag)
+    return header + written + rest
+
+
 class CompletionDecoder:
     """Knows where a completion ends, and what text a reward gets for it."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, end_ids: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, end_ids: Sequence[int], stops: Sequence[str], kept: Sequence[str] = ()
+    ) -> None:
+        """The tokens in `kept` stay in the text, even if the tokenizer has them as special ones."""
         self._tokenizer = tokenizer
         self.end_ids = frozenset(end_ids)
         self.stops = list(stops)
+        added = tokenizer.added_tokens_decoder
+        self._kept_ids = {number for number, token in added.items() if token.content in kept} - self.end_ids
+        special_ids = {number for number in added if not self._decode([number], skip_special_tokens=True)}
+        self._hidden_ids = special_ids - self._kept_ids
         # A token has at least one byte. One more token keeps a leading space from being stripped.
         self._tail = max((len(stop.encode()) for stop in stops), default=0) + 1
 
@@ -111,7 +157,9 @@ class CompletionDecoder:
         return text[: min(ends, default=None)]
 
     def whole_text(self, ids: list[int]) -> str:
-        return self._decode(ids, skip_special_tokens=True)
+        if self._kept_ids.isdisjoint(ids):
+            return self._decode(ids, skip_special_tokens=True)
+        return self._decode([token for token in ids if token not in self._hidden_ids], skip_special_tokens=False)
 
     def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False))

@@ -58,11 +58,14 @@ class Table:
 
     def read(self, start: int, stop: int) -> Iterator[Record]:
         """A column that a row lacks is None."""
+        return (Record(origin, self.columns | row) for origin, row in self.read_as_stored(start, stop))
+
+    def read_as_stored(self, start: int, stop: int) -> Iterator[Record]:
         for first in range(start - start % ROWS_PER_BATCH, stop, ROWS_PER_BATCH):
             self._map.madvise(mmap.MADV_DONTNEED)  # Pages that were read would go on counting as this process's memory.
             batch = self._reader.get_batch(first // ROWS_PER_BATCH)
             for stored in batch[max(start - first, 0) : stop - first].to_pylist():
-                yield Record(stored["origin"], self.columns | pickle.loads(stored["row"]))
+                yield Record(stored["origin"], pickle.loads(stored["row"]))
 
 
 def _stored(record: Record) -> dict[str, Any]:

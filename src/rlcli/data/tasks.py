@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from rlcli.config.specs import DatasetSpec, DataSpec
 from rlcli.data.cells import cell_text
-from rlcli.data.prompts import find_images, make_task, prompt_text, refuse_media
+from rlcli.data.identity import RunPrompts, prompt_identity
+from rlcli.data.prompt_checks import PromptChecker
+from rlcli.data.prompts import as_configured, find_images, read_task, refuse_media
 from rlcli.data.renderer import Renderer
 from rlcli.data.sources import read_source
 from rlcli.data.table import BadRows, Record, Table
@@ -35,8 +37,11 @@ class TaskSet:
 
     tables: list[tuple[DatasetSpec, Table]]
     entries: NDArray[np.int64]  # For each task: its table, its row there, and the tokens in its prompt.
+    identities: NDArray[np.uint64]  # For each task, its `prompt_identity`.
     content_digest: bytes
     renderer: Renderer
+    has_chats: bool  # Some prompts go through the chat template.
+    is_trained_on: bool = False  # An evaluation set of which no prompt is held out.
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -44,7 +49,8 @@ class TaskSet:
     def __getitem__(self, index: int) -> Task:
         number, row, _ = self.entries[index].tolist()
         source, table = self.tables[number]
-        task = make_task(next(table.read(row, row + 1)), source, self.renderer)
+        task = read_task(next(table.read(row, row + 1)), source, self.renderer)
+        task = as_configured(task, source, self.renderer)
         return replace(task, columns=dict.fromkeys(self.columns) | task.columns)
 
     @property
@@ -64,7 +70,7 @@ class TaskSet:
         return [self[index] for index in np.unique(self.entries[:, 0], return_index=True)[1].tolist()]
 
     def select(self, mask: NDArray[Any]) -> "TaskSet":
-        return replace(self, entries=self.entries[mask])
+        return replace(self, entries=self.entries[mask], identities=self.identities[mask])
 
 
 def prompt_limit(spec: DataSpec, context_length: int | None) -> tuple[int, str] | None:
@@ -78,8 +84,13 @@ def prompt_limit(spec: DataSpec, context_length: int | None) -> tuple[int, str] 
     return min(limits, default=None)
 
 
-def load_tasks(spec: DataSpec, renderer: Renderer, context_length: int | None) -> tuple[TaskSet, TaskSet | None]:
-    """The training tasks and, if there are any, the evaluation tasks."""
+def load_tasks(
+    spec: DataSpec, renderer: Renderer, context_length: int | None, run_prompts: RunPrompts | None = None
+) -> tuple[TaskSet, TaskSet | None]:
+    """The training tasks and, if there are any, the evaluation tasks.
+
+    With `run_prompts`, an earlier run's record says what was trained on and held out, whatever the data is today.
+    """
     limit, problems = prompt_limit(spec, context_length), Problems()
     training = problems.attempt(_Loader(spec, renderer, limit).load, spec.datasets, "datasets")
     evaluation, evaluation_key = None, "test_datasets"
@@ -87,15 +98,19 @@ def load_tasks(spec: DataSpec, renderer: Renderer, context_length: int | None) -
         evaluation = problems.attempt(_Loader(spec, renderer, limit).load, spec.test_datasets, evaluation_key)
     problems.raise_any()
     assert training
-    if evaluation:
-        _warn_of_overlap(training, evaluation)
-    elif spec.val_set_size:  # Split before dropping long prompts, so that no limit changes which rows are held out.
-        training, evaluation = _hold_out(training, spec)
+    if spec.val_set_size and not evaluation:
         evaluation_key = "val_set_size"
+        if run_prompts and len(run_prompts.held_out):
+            training, evaluation = _hold_out_again(training, run_prompts.held_out)
+        else:  # Split before dropping long prompts, so that no limit changes which rows are held out.
+            training, evaluation = _hold_out(training, spec)
     if limit:
         training = _drop_too_long(training, "datasets", *limit)
         if evaluation:
             evaluation = _drop_too_long(evaluation, evaluation_key, *limit)
+    if evaluation:
+        trained = run_prompts.trained if run_prompts else training.identities
+        evaluation = _without_trained_prompts(evaluation, training, trained, evaluation_key)
     if spec.sequence_len and training.lengths.max() + spec.max_completion_length > spec.sequence_len:
         log.warning("A prompt with its completion may exceed `sequence_len`, which limits only the prompt.")
     return training, evaluation
@@ -110,6 +125,8 @@ class _Loader:
         self._limit = limit
         self._digest = hashlib.sha256()
         self._lengths = array("q")
+        self._identities = array("Q")
+        self._has_chats = False
         self._seen: set[bytes] = set()
 
     def load(self, sources: list[DatasetSpec], key: str) -> TaskSet:
@@ -119,7 +136,7 @@ class _Loader:
                 records = read_source(source)
                 if source.transform:
                     transform = Transform(source.transform, self._spec.settings, source.index, self._renderer.tokenizer)
-                    records = transform.apply(records)
+                    records = transform.apply(records, source.prompt_field)
                 if self._spec.dataset_exact_deduplication:
                     records = self._without_repeats(records)
                 tables.append((source, Table(self._checked(records, source), source.key)))
@@ -132,7 +149,8 @@ class _Loader:
         numbers = np.repeat(np.arange(len(sizes)), sizes)
         rows = np.concatenate([np.arange(size) for size in sizes])
         entries = np.stack([numbers, rows, self._lengths], axis=1, dtype=np.int64)
-        return TaskSet(tables, entries, self._digest.digest(), self._renderer)
+        identities = np.array(self._identities, dtype=np.uint64)
+        return TaskSet(tables, entries, identities, self._digest.digest(), self._renderer, self._has_chats)
 
     def _without_repeats(self, records: Iterator[Record]) -> Iterator[Record]:
         repeats = 0
@@ -150,6 +168,7 @@ class _Loader:
     def _checked(self, records: Iterator[Record], source: DatasetSpec) -> Iterator[Record]:
         """Passes the rows on. Everything that a run could see of them goes into the digest."""
         bad_rows, wanted = BadRows(), source.prompt_field or "prompt"
+        checker = PromptChecker(source, self._renderer)
         columns: dict[str, None] = {}
         while chunk := list(islice(records, ROWS_PER_CHUNK)):
             columns |= {name: None for record in chunk for name in record.row}
@@ -162,17 +181,25 @@ class _Loader:
             texts = []
             for record in chunk:
                 with bad_rows.collecting():
-                    task = make_task(record, source, self._renderer)
-                    refuse_media(task)
-                    texts.append(prompt_text(task, self._renderer))
-                    for image in task.images:
-                        self._digest.update(image.data or ascii(image.path).encode())
+                    texts.append(self._admit(record, source, checker))
             yield from chunk
             by_column = {name: [record.row.get(name) for record in chunk] for name in columns}
             content = json.dumps([texts, by_column], skipkeys=True, default=lambda value: type(value).__name__)
             self._digest.update(content.encode())
             self._measure(texts)
         bad_rows.raise_any()
+        checker.report()
+
+    def _admit(self, record: Record, source: DatasetSpec, checker: PromptChecker) -> str:
+        """Check one row and record its identity. Returns its prompt as the model sees it."""
+        task = read_task(record, source, self._renderer)
+        refuse_media(task)
+        self._identities.append(prompt_identity(task.prompt, task.images, task.template_inputs))
+        for image in task.images:
+            self._digest.update(image.data or ascii(image.path).encode())
+        task = as_configured(task, source, self._renderer)
+        self._has_chats |= not isinstance(task.prompt, str)
+        return checker.text(task)
 
     def _measure(self, texts: list[str]) -> None:
         if self._limit:  # Of a text that is far beyond the limit, only the start needs to be counted.
@@ -183,15 +210,23 @@ class _Loader:
             self._lengths.extend(map(len, self._renderer.encode(texts[start : start + step])))
 
 
-def _warn_of_overlap(training: TaskSet, evaluation: TaskSet) -> None:
-    paths = {source.path for source, _ in evaluation.tables}
-    tables = [table for source, table in training.tables if source.path in paths]
-    held_out = {record.origin for _, table in evaluation.tables for record in table.read(0, table.size)}
-    if shared := held_out.intersection(record.origin for table in tables for record in table.read(0, table.size)):
-        log.warning(
-            f"{len(shared):,} of {len(evaluation):,} evaluation rows are trained on too, such as {min(shared)}. "
-            "Give the two different slices in `split`, or use `val_set_size`."
-        )
+def _without_trained_prompts(evaluation: TaskSet, training: TaskSet, trained: NDArray[np.uint64], key: str) -> TaskSet:
+    """`trained` decides. `training` only serves to name a row, and may no longer have it."""
+    is_trained = np.isin(evaluation.identities, trained)
+    if not is_trained.any():
+        return evaluation
+    first = int(is_trained.argmax())
+    twins = np.flatnonzero(training.identities == evaluation.identities[first])
+    twin = training[int(twins[0])].origin if len(twins) else "a row that the run trained on"
+    found = (
+        f"`{key}`: {is_trained.sum():,} of {len(evaluation):,} evaluation rows are trained on too. "
+        f"For example, {evaluation[first].origin} has the same prompt as {twin}."
+    )
+    if is_trained.all():
+        log.warning(f"{found} So the scores are not held out. Evaluate on prompts that are not in `datasets`.")
+        return replace(evaluation, is_trained_on=True)
+    log.warning(f"{found} They are left out of the evaluation. To keep its size, remove the repeats from the data.")
+    return evaluation.select(~is_trained)
 
 
 def _hold_out(tasks: TaskSet, spec: DataSpec) -> tuple[TaskSet, TaskSet]:
@@ -201,6 +236,24 @@ def _hold_out(tasks: TaskSet, spec: DataSpec) -> tuple[TaskSet, TaskSet]:
     if count >= len(tasks):
         raise UserError(f"`val_set_size` holds out {count} of {len(tasks)} rows, leaving none to train on. Lower it.")
     is_held_out = np.random.default_rng(spec.seed).permutation(len(tasks)) < count
+    return tasks.select(~is_held_out), tasks.select(is_held_out)
+
+
+def _hold_out_again(tasks: TaskSet, held_out: NDArray[np.uint64]) -> tuple[TaskSet, TaskSet]:
+    """Drawing the rows again would give others as soon as one row is added, removed or moved."""
+    is_held_out = np.isin(tasks.identities, held_out)
+    if not is_held_out.any():
+        raise UserError(
+            f"`val_set_size`: none of the {len(held_out):,} prompts that the run held out is in `datasets` now. "
+            "Put the run's data back, or evaluate on `test_datasets`."
+        )
+    if gone := np.isin(held_out, tasks.identities, invert=True).sum():
+        log.warning(
+            f"`val_set_size`: {gone:,} of the {len(held_out):,} prompts that the run held out are no longer in "
+            "`datasets`. The scores are for the others, so they cannot be compared with the run's own."
+        )
+    if is_held_out.all():  # Nothing is trained now, but the rewards are tried on training rows.
+        return tasks, tasks
     return tasks.select(~is_held_out), tasks.select(is_held_out)
 
 

@@ -4,14 +4,14 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from trl import chat_template_utils as templates
 
-from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.data.renderer import TAG, CompletionDecoder, Renderer
 from rlcli.types import Message
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class NativeFormat:
             templates.add_response_schema(self._tokenizer)
         if not templates.is_chat_template_prefix_preserving(self._tokenizer):  # It rewrites earlier turns.
             self._tokenizer.chat_template = templates.get_training_chat_template(self._tokenizer)
-        self._markers = _special_tokens(tokenizer)
+        self._markers = [*_special_tokens(tokenizer), *self._tags_around_results()]
         calls = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {}).get("tool_calls", {})
         self._opening = re.escape(calls["open"]) if isinstance(calls.get("open"), str) else calls.get("open_pattern")
 
@@ -53,19 +53,31 @@ class NativeFormat:
             message["tool_calls"] = [_call(call.get("function", call)) for call in calls]
         return message
 
-    def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
+    def encode_results(
+        self, messages: Sequence[Message], decoder: CompletionDecoder, template_inputs: Mapping[str, Any]
+    ) -> list[int]:
         """All tokens between the end of the model's turn and the start of its next one."""
         results = [{key: _defused(value, self._markers) for key, value in message.items()} for message in messages]
-        # Take what the template adds to a made-up conversation, because the real one is never rendered again.
-        call = _call({"name": results[0]["name"], "arguments": {}})
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        start = self._render(before, add_generation_prompt=False).rstrip()  # The model stops before any line break.
-        added = self._render([*before, *results], add_generation_prompt=True)[len(start) :]
+        variables = self._variables | self.renderer.row_variables(template_inputs)
+        added = self._added_by(results, variables, add_generation_prompt=True)
         ids: list[int] = self._tokenizer.encode(added, add_special_tokens=False, verbose=False)
         return ids[1:] if ids[0] in decoder.end_ids else ids  # Some templates open a result with the turn's last token.
 
-    def _render(self, messages: list[Any], **options: bool) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options | self._variables))
+    def _added_by(self, results: list[Message], variables: dict[str, Any], add_generation_prompt: bool) -> str:
+        """What the template adds to a made-up conversation, because the real one is never rendered again."""
+        call = _call({"name": results[0]["name"], "arguments": {}})
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        start = self._render(before, variables, False).rstrip()  # The model stops before any line break.
+        return self._render([*before, *results], variables, add_generation_prompt)[len(start) :]
+
+    def _tags_around_results(self) -> list[str]:
+        """They need not be special tokens, nor tokens at all: Qwen's `</tool_response>` is plain text."""
+        result = {"role": "tool", "name": "tool", "content": "?"}
+        return TAG.findall(self._added_by([result], self._variables, add_generation_prompt=False))
+
+    def _render(self, messages: list[Any], variables: dict[str, Any], add_generation_prompt: bool) -> str:
+        options = {"add_generation_prompt": add_generation_prompt} | variables
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
 
 class TagFormat:
@@ -87,7 +99,9 @@ class TagFormat:
             message["tool_calls"] = [_call(function)]
         return message
 
-    def encode_results(self, messages: Sequence[Message], decoder: CompletionDecoder) -> list[int]:
+    def encode_results(
+        self, messages: Sequence[Message], decoder: CompletionDecoder, template_inputs: Mapping[str, Any]
+    ) -> list[int]:
         results = (f"\n<tool_response>{_defused(m['content'], self._markers)}</tool_response>\n" for m in messages)
         return list(self._tokenizer.encode("".join(results), add_special_tokens=False, verbose=False))
 

@@ -1,8 +1,10 @@
 """Load the base model, make it trainable, and bring its weights from the memory-mapped files to their device."""
 
 import copy
+import json
 import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,8 +36,28 @@ log = logging.getLogger(__name__)
 
 
 def load_model_config(spec: ModelSpec) -> PreTrainedConfig:
+    _check_folder(spec)
     model_config: PreTrainedConfig = _from_pretrained(AutoConfig, spec)
     return model_config
+
+
+def _check_folder(spec: ModelSpec) -> None:
+    """Say what a folder holds if that is no model, which transformers' own message does not."""
+    folder = Path(spec.source)
+    if not folder.exists() or (folder / "config.json").exists():
+        return
+    place = f"`base_model`: `{spec.name}`"
+    if (adapter_file := folder / "adapter_config.json").exists():
+        base = "the model that it was trained on"
+        with suppress(ValueError, LookupError):
+            base = f"`{json.loads(adapter_file.read_bytes())['base_model_name_or_path']}`"
+        raise UserError(
+            f"{place} holds an adapter, not a whole model. To go on training it, set `base_model` to {base}, "
+            f"`adapter: lora` and `lora_model_dir: {spec.name}`. Or use the result of `rlcli merge-lora`."
+        )
+    if (folder / "state.json").exists():
+        raise UserError(f"{place} is a checkpoint, not a finished model. Give it as `resume_from_checkpoint`.")
+    raise UserError(f"{place} is no folder with a `config.json`. Give the folder that holds the model's files.")
 
 
 def end_of_turn_ids(spec: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -74,10 +96,10 @@ def _from_pretrained(auto_class: Any, spec: ModelSpec, **options: Any) -> Any:
             spec.source, revision=spec.revision, trust_remote_code=spec.trust_remote_code, **options
         )
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"`base_model`: cannot load `{spec.name}`: {first_line(error)}. "
-            "Check the folder or Hub id. A private or gated model needs `hf auth login`."
-        ) from None
+        advice = "Check the folder or Hub id. A private or gated model needs `hf auth login`."
+        if Path(spec.source).exists():
+            advice = "Check that the folder holds all of the model's files."
+        raise UserError(f"`base_model`: cannot load `{spec.name}`: {first_line(error)}. {advice}") from None
 
 
 def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world: World) -> Policy:

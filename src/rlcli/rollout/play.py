@@ -57,7 +57,7 @@ class ToolUse:
             answers = await self._answer(calls, allowed=self.max_calls - len(results))
             results += answers
             replies = [{"role": "tool", "name": answer.tool, "content": answer.text} for answer in answers]
-            reply_ids = self.format.encode_results(replies, self.decoder)
+            reply_ids = self.format.encode_results(replies, self.decoder, first.prompt.template_inputs)
             request = self._next_request(first, context.ids + completion.ids + reply_ids)
             if not request.max_tokens:
                 episode.stop_reason = "length"

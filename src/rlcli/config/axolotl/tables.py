@@ -166,4 +166,26 @@ OFF_VALUES: dict[str, Any] = {
     "trl.reroll_start_fraction": 1,
 }
 
+# Other trainers' names for what rlcli can do. They are unknown keys, and the message points to ours.
+COUNTERPARTS = {
+    "run_name": "wandb_name",
+    "max_prompt_length": "sequence_len",
+    "max_seq_length": "sequence_len",
+    "max_length": "sequence_len",
+    "model_name_or_path": "base_model",
+    "num_train_epochs": "num_epochs",
+    "per_device_train_batch_size": "micro_batch_size",
+    "lr_scheduler_type": "lr_scheduler",
+    "optim": "optimizer",
+}
+# Configs that once worked elsewhere still carry these, and Axolotl passes over them. So they are never taken for slips.
+LEFTOVERS = ("trl.vllm",)
+
+# Values of a dataset's `type` that name a module of Axolotl's own.
+SUPERVISED_FORMATS = _keys(
+    "",
+    """alpaca alpaca_chat alpaca_instruct alpaca_w_system chat_template chatml completion context_qa gpteacher
+    input_output jeopardy llama2_chat llama3 metharme oasst orcamini pygmalion reflection sharegpt summarizetldr""",
+)
+
 KNOWN_KEYS = {*RENAMED, *CONVERTED, *WITHOUT_EFFECT, *REFUSED}
