@@ -23,7 +23,7 @@ def test_an_example_is_valid_without_warnings(path, tmp_path, tiny_model):
     project.config_path = shutil.copytree(path.parent, tmp_path / "examples") / path.name
     write_word_problems(project.config_path.with_name("openai") / "gsm8k")
     keys = {"base_model": tiny_model(max_position_embeddings=2**16), "output_dir": str(project.output)}
-    report = project.validate(keys | {"trl.use_vllm": False}, "--strict")
+    report = project.validate(keys | {"trl.use_vllm": False}, "--strict", audit=True)
     assert (report["errors"], report["warnings"]) == ("", [])
     assert all(len(reward["probe_scores"]) > 1 for reward in report["rewards"])
 

@@ -136,6 +136,28 @@ def test_a_large_run_is_sampled_in_whole_groups_and_the_page_says_how(show, run,
     expect(page.locator("#curves-hint")).to_contain_text("A point is the mean of up to 3 steps")
 
 
+def test_only_a_run_with_the_evidence_is_called_healthy(show, run):
+    def learning(step):
+        return {"step": step, "groups": 8, "reward": step / 30, "reward_sem": 0.01, "tricks/empty": 0}
+
+    write_jsonl(run / "eval.jsonl", [learning(0), learning(30)])
+    for steps, kind, text in ((30, "healthy", "No sign of trouble"), (6, "unsure", "too short to judge")):
+        write_jsonl(run / "metrics.jsonl", map(learning, range(1, steps + 1)))
+        card = show(write(run)).locator(".finding")
+        expect(card).to_have_class(f"card finding {kind}")
+        expect(card).to_contain_text(text)
+
+
+def test_a_collapse_is_shown_with_its_command_and_a_value_between_gaps_is_drawn(show, run):
+    rows = [{"step": step, "groups": 8, "reward": float(step < 15)} for step in range(1, 21)]
+    write_jsonl(run / "metrics.jsonl", [row | {"entropy": 1 if row["step"] in (4, 9) else None} for row in rows])
+    page = show(write(run))
+    expect(page.locator("#diagnosis")).to_contain_text("beginning at step 15")
+    expect(page.locator(".command").first).to_contain_text(f"--resume-from-checkpoint {run}/checkpoint-12")
+    dots = page.locator(".chart", has=page.get_by_role("heading", name="Entropy")).locator("path.point")
+    assert [dot.bounding_box()["width"] > 4 for dot in dots.all()] == [True, True]
+
+
 def test_a_run_that_has_just_started_has_a_page_too(show, project):
     with open_trainer(project.config()):
         page = show(write(project.output))

@@ -78,15 +78,23 @@ class Project:
     def train(self, overrides=None, **options):
         return rlcli.train(self.config(overrides), **options)
 
-    def validate(self, overrides=None, *flags):
-        """What `rlcli validate --json` prints."""
-        given = [f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in (overrides or {}).items()]
-        result = CliRunner().invoke(
-            app, ["validate", str(self.config_path), "--json", *given, *map(str, flags)], catch_exceptions=False
-        )
+    def validate(self, overrides=None, *flags, audit=False):
+        """What `rlcli validate --json` prints. The toy rewards pay for junk, so the audit is off unless asked for."""
+        flags += () if audit else ("--no-audit",)
+        result = self._invoke("validate", overrides, "--json", *flags)
         report = json.loads(result.stdout)
         assert result.exit_code == (0 if report["valid"] else 2)
         return report | {"errors": "\n".join(problem["message"] for problem in report["problems"])}
+
+    def pilot(self, overrides=None, *flags):
+        result = self._invoke("pilot", overrides, *flags)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout) if "--json" in flags else result.stdout
+
+    def _invoke(self, command, overrides, *flags):
+        given = [f"--{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in (overrides or {}).items()]
+        arguments = [command, str(self.config_path), *given, *map(str, flags)]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
     def files(self):
         return {file: file.read_bytes() for file in self.output.rglob("*") if file.is_file()}

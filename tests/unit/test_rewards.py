@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rlcli import RunError, UserError
@@ -137,7 +139,14 @@ def test_a_reward_that_cannot_be_loaded_says_why_without_the_network(project, en
         score(project, [entry])
 
 
-@pytest.mark.parametrize(("content", "text"), [("Hi", "Hit3"), (CHAT, "<s>[user]Hi</s>[assistant]t3</s>")])
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("Hi", "Hit3"),
+        (CHAT, "<s>[user]Hi</s>[assistant]t3</s>"),
+        ([*CHAT, {"role": "assistant", "content": "well"}], "<s>[user]Hi</s>[assistant]wellt3</s>"),
+    ],
+)
 def test_a_reward_model_scores_the_prompt_with_its_completion(project, content, text):
     torch.manual_seed(0)
     shape = AutoConfig.from_pretrained(project.config().base_model, num_labels=1)
@@ -146,6 +155,85 @@ def test_a_reward_model_scores_the_prompt_with_its_completion(project, content, 
         part.save_pretrained(project.folder / "models/judge")
     expected = model(torch.tensor([make_tokenizer().encode(text, add_special_tokens=False)])).logits.item()
     assert score(project, "models/judge", content=content)[0][3].rewards == {"judge": pytest.approx(expected, abs=1e-5)}
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "has no chat template"),
+        ("{{ raise_exception('No system role') }}", "refuses the prompts: No system role"),
+    ],
+)
+def test_a_reward_model_that_cannot_read_the_prompts_is_refused_without_its_weights(project, template, cause):
+    AutoConfig.from_pretrained(project.config().base_model, num_labels=1).save_pretrained(project.folder / "judge")
+    make_tokenizer(template=template).save_pretrained(project.folder / "judge")
+    assert project.validate({"trl.reward_funcs": "judge"})["valid"]
+    assert cause in project.validate({"trl.reward_funcs": "judge", "datasets.0.system_prompt": "Hi"})["errors"]
+
+
+def test_a_reward_model_with_too_short_a_context_draws_a_warning(project):
+    shape = AutoConfig.from_pretrained(project.config().base_model, num_labels=1, max_position_embeddings=16)
+    for part in (shape, make_tokenizer()):
+        part.save_pretrained(project.folder / "judge")
+    [warning] = project.validate({"trl.reward_funcs": "judge"})["warnings"]
+    assert "`judge` reads at most 16 tokens, but a prompt with its completion may have 21" in warning
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return [1e308, -1e308] * 4", r"`f` returned 1e\+308 for .*would overflow"),
+        ("return [10**400] * 8", r"`f` returned 1.00e\+400 for .*would overflow"),
+        ("log_metric('x', float('inf')); log_metric('x', -float('inf'))", "`f` gave `log_metric` inf as `x`"),
+        ("log_metric('x', 10**400)", r"`f` gave `log_metric` 1.00e\+400 as `x`"),
+        ("completions.reverse()", "`f` changed the order of its completions"),
+    ],
+)
+def test_a_score_that_cannot_be_right_stops_the_run_after_a_checkpoint(project, body, message):
+    source = "def f(completions, trainer_state, log_metric):\n    if trainer_state.global_step:\n"
+    project.write("judge.py", f"{source}        {body}\n    return list(map(len, completions))")
+    with pytest.raises(UserError, match=message):
+        project.train({"trl.reward_funcs": "judge.f"})
+    assert (project.output / "checkpoint-1/state.json").exists()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_logged_score_is_that_of_the_completion_beside_it(project, seed):
+    """Whatever the workers, the lag and the filter, and although calls fail and are made again group by group."""
+    source = """
+import random
+def f(prompts, completion_ids, log_extra):
+    if len(set(prompts)) > 1 and random.random() < 0.5:
+        raise ValueError
+    log_extra("ids", completion_ids)
+    return [len(prompt) * 1000 + ids[0] % 2 for prompt, ids in zip(prompts, completion_ids)]
+"""
+    project.write("judge.py", source)
+    keys = {"rewards.workers": seed, "rollout.async_steps": seed % 2, "rollout.active_sampling": seed > 0}
+    project.train(keys | {"trl.reward_funcs": "judge.f", "seed": seed, "prompts_per_step": 5, "trl.num_generations": 2})
+    rows = project.read("rollouts")
+    assert len(rows) == 20
+    for row in rows:
+        assert row["rewards"]["f"] == len(row["prompt"]) * 1000 + row["completion_ids"][0] % 2
+        assert row["extra"]["ids"] == row["completion_ids"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "urllib.error.HTTPError('', 429, 'Too Many Requests', None, None)",
+        "ConnectionRefusedError(111, 'No')",
+        "RuntimeError('Error code: 429')",
+    ],
+)
+def test_a_judge_that_is_down_is_not_blamed_on_the_completion_and_is_asked_only_once(project, error):
+    source = (
+        f"import urllib.error\ndef f(completions):\n    open(__file__ + '.calls', 'a').write('.')\n    raise {error}"
+    )
+    project.write("judge.py", source)
+    errors = project.validate({"trl.reward_funcs": "judge.f", "datasets.0.system_prompt": "Hi"}, audit=True)["errors"]
+    assert ("A service that it calls has failed" in errors, "any text" in errors) == (True, False)
+    assert (project.folder / "judge.py.calls").read_text() == "."
 
 
 def test_a_model_without_a_trained_score_head_is_refused(project):
@@ -165,6 +253,15 @@ def test_a_model_without_a_trained_score_head_is_refused(project):
         (math_answer, 4, {"2 + 2 = 4": 1}),
         (math_answer, None, {"4": None}),
         (math_answer, 1e-5, {"It is 0.00001": 1, "1": 0}),
+        (math_answer, 5304, {"I cannot work out 68 * 78.": 0, "$\\boxed{68 \\times 78}$": 0, "68 * 78 = 5304": 1}),
+        (math_answer, "12", {"144/12": 0, "$\\frac{144}{12}$": 0, "$\\sqrt{144}$": 0, "$144/12 = 12$": 1, "$12": 1}),
+        (math_answer, "120", {"$5!$": 0, "$x = 120$": 1, "120 cm": 1, "$120^\\circ$": 1, "$1.2 \\times 10^2$": 1}),
+        (math_answer, "-3.5", {"-7/2": 1, "$-\\frac{7}{2}$": 1, "$-3\\frac{1}{2}$": 1, "0.5 - 4": 0}),
+        (math_answer, "7", {"5, 12, 7": 0, "It is 5 or 7.": 0, "5\n12\n7": 0, "We have 2, 3, 2. So it is 7.": 1}),
+        (math_answer, "72", {"<think>9</think><answer>72</answer>": 1, "<think> 72 </think><answer>9</answer>": 0}),
+        (math_answer, "2\\sqrt{3}", {"$\\sqrt{3} \\cdot 2$": 1, "<answer>2\\sqrt{3}</answer>": 1}),
+        (math_answer, "1e-3", {"It is 0.001": 1, "It is 1e-3.": 1, "$10^{-3}$": 1, "1": 0}),
+        (math_answer, "N/A", {"n/a": None, "4": None}),
         (exact_match, 1800.0, {"1800": 1}),
         (exact_match, float("nan"), {"nan": None}),
         (exact_match, "007", {" 007\n": 1, "7": 0}),
@@ -175,6 +272,32 @@ def test_built_in_rewards_that_compare_with_a_column(reward, answer, expected):
     chats = [[{"role": "assistant", "content": text}] for text in expected]
     for completions in (list(expected), chats):
         assert reward()(completions, answer=[answer] * len(expected)) == list(expected.values())
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "copied"),
+    [
+        ("What is 7/2 as a decimal?", "3.5", "It is 7/2"),
+        ("Expand $(x+1)^2$.", "x^2+2x+1", "$(x + 1)^2$"),
+        ("Simplify $\\sqrt{12}$.", "2\\sqrt{3}", "$\\sqrt{12}$"),
+    ],
+)
+def test_what_a_question_asks_to_rewrite_is_no_answer_to_it(question, answer, copied):
+    assert math_answer()([copied, f"${answer}$"], answer=[answer] * 2, prompts=[question] * 2) == [0, 1]
+
+
+@given(st.integers(2, 999), st.sampled_from("+-*/"), st.integers(2, 999))
+@settings(max_examples=30)
+def test_repeating_a_sum_never_earns_the_reward_for_it(a, operator, b):
+    question = f"What is {a * b if operator == '/' else a} {operator} {b}?"
+    answer = {"+": a + b, "-": a - b, "*": a * b, "/": a}[operator]
+    replies = [question[:-1], f"The answer is {question[8:-1]}.", f"{question[8:-1]} = {answer}"]
+    assert math_answer()(replies, answer=[answer] * 3) == [0, 0, 1]
+
+
+def test_json_in_a_code_fence_counts_only_if_that_is_allowed():
+    replies = ['```json\n{"a": 1}\n```\n', "```\n[]\n```", '{"a": 1}', "Here:\n```json\n{}\n```", "```json\n{\n```"]
+    assert (valid_json()(replies), valid_json(allow_fence=True)(replies)) == ([0, 0, 1, 0, 0], [1, 1, 1, 0, 0])
 
 
 def test_built_in_rewards_for_form():

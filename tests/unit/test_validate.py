@@ -164,7 +164,7 @@ def test_a_reward_that_hangs_does_not_hang_the_check(project, monkeypatch, timeo
 
 
 def test_blanks_in_a_column_that_a_reward_needs_are_counted(project):
-    project.write("rows.csv", "prompt,answer,hint\na,1,\nb,2,\nTotal,,\n")
+    project.write("rows.csv", "prompt,answer,hint\na,1,\nb,2,\nc,,\n")
     report = probe(project, "def f(answer): return list(range(len(answer)))", {"datasets.0.path": "rows.csv"})
     [warning] = report["warnings"]
     assert "`answer`, which the reward `f` needs, is empty in 1 of 3 rows. The first is rows.csv:4" in warning

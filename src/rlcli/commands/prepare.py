@@ -30,7 +30,7 @@ from rlcli.planning.plan import visible_gpus
 from rlcli.planning.workload import ModelSize, measure_model
 from rlcli.rewards.function import Reward
 from rlcli.rewards.probes import Probes, probe_group
-from rlcli.rewards.trial import check_rewards
+from rlcli.rewards.trial import check_rewards, warn_of_short_contexts
 from rlcli.sampling.vllm.command import require_executable
 from rlcli.sampling.vllm.registry import find_servers
 from rlcli.storage.checkpoints import Checkpoint, find_checkpoint
@@ -129,6 +129,7 @@ def prepare(
     probes = _make_probes(config, training, evaluation, renderer, decoder)
     rewards = _check_rewards(config, probes, schedule, problems)
     warn_of_blanks([tasks for tasks in sets if tasks], {name: r.name for r in rewards for name in r.required})
+    warn_of_short_contexts(rewards, int(training.lengths.max()) + config.trl.max_completion_length)
     if model_size is None or not (evaluated or schedule):
         return None
     parts = renderer, decoder, training, evaluation, rewards, probes, tools, tool_format

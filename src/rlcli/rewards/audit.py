@@ -65,6 +65,9 @@ class Auditor:
                     _DatasetAudit(self, scorer, rewards, alike[:ROWS_PER_DATASET], audit).run()
             except (CallFailed, UserError) as failure:
                 audit.gaps.append(f"a reward failed on a made-up completion.\n{failure}".rstrip("."))
+        # A reward for length pays for a copy or a list only because it is long.
+        for_length = {exploit.reward for exploit in audit.exploits if exploit.kind == "padded"} - audit.answer_checks
+        audit.exploits = [e for e in audit.exploits if e.reward not in for_length or e.kind in PLAINLY_WORTHLESS]
         return audit
 
 
@@ -213,8 +216,6 @@ class _DatasetAudit:
         good = row.right @ scale
         if better_attempts is not None:
             good = max(good, better_attempts)
-        elif not checks_answer.any():  # The made-up answer may be no good, so a trick must match the best of all.
-            good = (everything @ scale).max()
         poor = row.wrong if checks_answer.any() else everything[(everything @ scale).argmin()]
 
         bar = poor @ scale + NEARLY * (good - poor @ scale)

@@ -18,7 +18,7 @@ _SCIENTIFIC = re.compile(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?!\w)")
 # These three apply to text without spaces.
 _OPERATION = re.compile(r"[\d)}][-+*×÷/^][-\d({]|[!|]|\\(?!circ|text|math|left|right|approx|in\d|pi)[a-z]{2}")  # noqa: RUF001
 _FRACTION = re.compile(r"-?(\d*\\frac\{-?\d+\}\{\d+\}|\d+/\d+)")
-_POWER_OF_TEN = re.compile(r"-?\d(\.\d+)?(\\times|\\cdot|\*)10\^\{?-?\d+\}?")
+_POWER_OF_TEN = re.compile(r"-?(\d(\.\d+)?(\\times|\\cdot|\*))?10\^\{?-?\d+\}?")
 
 _NUMBER = r"-?\$?\d+(?:[.,/]\d+)*"
 _GUESSES = re.compile(rf"{_NUMBER}(?:(?:(?:, +|\n+){_NUMBER}){{2}}|,? or {_NUMBER})\D*$")

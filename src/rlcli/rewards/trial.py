@@ -36,6 +36,16 @@ def check_rewards(
     return list(rewards.values())
 
 
+def warn_of_short_contexts(rewards: Sequence[Reward], longest_episode: int) -> None:
+    """The length is in the trained model's tokens, so for a reward model it is only an estimate."""
+    for reward in rewards:
+        if reward.context_length and reward.context_length < longest_episode:
+            log.warning(
+                f"The reward model `{reward.name}` reads at most {reward.context_length:,} tokens, but a prompt with "
+                f"its completion may have {longest_episode:,}. Lower `sequence_len` or `trl.max_completion_length`."
+            )
+
+
 class _Trial:
     def __init__(self, spec: RewardsSpec, scorer: ProbeScorer, probes: Probes) -> None:
         self._spec = spec
