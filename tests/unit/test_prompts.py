@@ -114,7 +114,7 @@ def test_text_that_the_template_leaves_out_is_an_error_that_names_the_row(shown,
 
 
 def test_a_system_prompt_that_the_template_leaves_out_is_an_error(shown):
-    with pytest.raises(UserError, match=r"the `system` message 'Be brief\.'"):
+    with pytest.raises(UserError, match=r"the `system` message with 'Be brief\.'"):
         shown("data.jsonl", {"system_prompt": "Be brief."}, chat_template_jinja="{{ messages[-1].content }}")
 
 
@@ -157,6 +157,8 @@ def test_any_text_survives_the_way_numpy_prints_messages(texts):
         '[{"name": "Ann", "role": "user", "content": "a "quote""}]',
         '[{"from": "human", "value": }]',
         '{"role": "user", "content": "Hi"}',
+        "[{“role”: “user”, “content”: “Hi”}]",
+        '**[{"role": "user", "content": "Hi"}]**',
         json.dumps({"messages": chat("user", "Hi")}),
         json.dumps(json.dumps(chat("user", "Hi"))),
     ],

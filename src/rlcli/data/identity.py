@@ -40,8 +40,8 @@ def _essence(message: Message) -> list[str]:
     text = message.get("content") or ""
     if isinstance(text, list):
         text = " ".join(block.get("text", "<image>") for block in text)
-    role = ROLE_ALIASES.get(message["role"], message["role"])
-    return [role, " ".join(text.split()), _canonical(message.get("tool_calls"))]
+    role: str = message["role"]
+    return [ROLE_ALIASES.get(role, role), " ".join(text.split()), _canonical(message.get("tool_calls"))]
 
 
 def _image_essence(image: Image) -> str | None:

@@ -26,8 +26,10 @@ VARIABLES_COLUMN = "chat_template_kwargs"
 
 _ROLES = "|".join(["system", "user", "assistant", "tool", *ROLE_ALIASES])
 _OPENS_WITH_MESSAGE = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-_OPENS_WITH_OBJECT = re.compile(r"""\s*(?:array\(|["\[(]\s*){0,3}\{\s*\\?["']""")
-_NAMES_A_SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']({_ROLES})\\?["']""", re.IGNORECASE)
+_QUOTE = r"""\\?["'“”]"""  # It may be escaped, or made curly by an editor.
+_WRAPPING = r"""[\s"*\[(]|array\(|<[bip]>|\x1b\[\d+m"""  # Brackets, and markup that was pasted along.
+_OPENS_WITH_OBJECT = re.compile(rf"(?:{_WRAPPING})*\{{\s*{_QUOTE}")
+_NAMES_A_SPEAKER = re.compile(rf"{_QUOTE}(role|from){_QUOTE}\s*:\s*{_QUOTE}({_ROLES}){_QUOTE}", re.IGNORECASE)
 # Strings are matched too, and left as they are, so that nothing within one is taken for NumPy's syntax.
 _NUMPY_SYNTAX = re.compile(
     r"""(?P<string>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|(?P<gap>(?<=\})\s+(?=\{))|\barray(?=\()|,\s*dtype=\w+"""

@@ -70,9 +70,11 @@ class PromptChecker:
         if (place := self._dropped_message(task, messages)) is not None:
             raise _lost(task, messages[place], _text_of(messages[place]))
         for message in self._renderer.with_instructions(messages):
-            for part in self._parts_to_show(message):
-                if not self._is_shown(part, text):
-                    raise _lost(task, message, part)
+            if not self._is_shown(self._own_text(message), text):
+                raise _lost(task, message, _text_of(message))
+            for name in _function_names(message.get("tool_calls")):
+                if name not in text:
+                    raise _lost(task, message, f"a call of {name}")
 
     def _dropped_message(self, task: Task, messages: list[Message]) -> int | None:
         """A short message, such as "2", may be found in a prompt that lacks it. So each sequence of roles is
@@ -91,9 +93,6 @@ class PromptChecker:
                 marks, text = {}, ""
             self._dropped_by_shape[shape] = next((place for place in marks if marks[place] not in text), None)
         return self._dropped_by_shape[shape]
-
-    def _parts_to_show(self, message: Message) -> list[str]:
-        return [self._own_text(message), *_function_names(message.get("tool_calls"))]
 
     def _own_text(self, message: Message) -> str:
         """Without an assistant's reasoning, which ends at a tag that the template knows, or leads up to a call."""
@@ -190,7 +189,7 @@ def _lost(task: Task, message: Message, part: str) -> UserError:
     if role not in ("system", "user", "assistant", "tool"):
         advice = "Use the roles `system`, `user`, `assistant` and `tool`"
     return UserError(
-        f"{task.origin}: the chat template leaves out all or part of the `{role}` message {part!r:.60}, "
+        f"{task.origin}: the chat template leaves out all or part of the `{role}` message with {part!r:.60}, "
         f"so the model would not see it. {advice}, or set a `chat_template` that shows it."
     )
 
