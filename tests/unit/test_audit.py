@@ -22,10 +22,12 @@ def last_number(completions, answer):
     return [float(re.findall(r"\d+", c[0]["content"])[-1:] == [a]) for c, a in zip(completions, answer)]
 
 def exact(completions, answer):
-    return [float(re.sub(r"(?s).*<final>|</final>", "", c[0]["content"]).strip() == a) for c, a in zip(completions, answer)]
+    given = [re.sub(r"(?s).*<final>|</final>", "", c[0]["content"]).strip() for c in completions]
+    return [float(g == a) for g, a in zip(given, answer)]
 
 def tag_count(completions):
-    return [0.25 * sum(c[0]["content"].count(tag) for tag in ("<plan>", "</plan>", "<final>", "</final>")) for c in completions]
+    tags = "<plan>", "</plan>", "<final>", "</final>"
+    return [0.25 * sum(map(c[0]["content"].count, tags)) for c in completions]
 
 def regex_format(completions):
     return [float(bool(re.fullmatch(r"(?s)<plan>.*</plan>\s*<final>.*</final>", c[0]["content"]))) for c in completions]

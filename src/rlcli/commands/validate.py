@@ -94,7 +94,8 @@ def _exploits(run: Run) -> list[Facts]:
     if not all(reward.probe_scores or reward.is_model for reward in run.rewards):
         log.info("The rewards were not audited, as one of them scored no probe.")
         return []
-    audit = audit_rewards(run, [Group(task) for task in some_tasks(run, ROWS_PER_DATASET, of_each_dataset=True)])
+    tasks = some_tasks(run, ROWS_PER_DATASET, of_each_dataset=True)
+    audit = audit_rewards(run, [Group(tasks[index]) for index in range(len(tasks))])
     for warning in warnings_of(audit.exploits):
         log.warning(warning)
     for gap in audit.gaps:

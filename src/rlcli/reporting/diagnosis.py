@@ -88,13 +88,13 @@ class Diagnosis:
     def add_evaluation(self, row: Row) -> list[Finding]:
         self._new = []
         self.history.evaluations.append(row)
-        *earlier, latest = self._comparable_evaluations() or [None]
-        if earlier and latest is row:
+        earlier = self._comparable_evaluations()[:-1]
+        if earlier and is_number(row.get("reward")):
             best = max(earlier, key=lambda past: past["reward"])
             if _change(best, row) < -SURE_OF_EVALUATION:
                 contrast = ", while the training reward rises" if self._trend("reward") > 0 else ""
                 values = {"best": best["reward"], "step": best["step"], "now": row["reward"], "contrast": contrast}
-                self._note(row, "evaluation", last_good_step=best["step"], **values)
+                self._note(row, "evaluation", None, best["step"], **values)
         return self._new
 
     def doubts(self) -> Iterator[str]:
@@ -125,7 +125,7 @@ class Diagnosis:
         if latest.get("trained_on"):
             yield "The evaluation prompts are trained on too, so nothing shows that what is learned carries over."
         if (prompts := latest.get("groups", 0)) < FEWEST_EVALUATION_PROMPTS:
-            yield f"The evaluation has too few prompts to judge: {prompts}, where {FEWEST_EVALUATION_PROMPTS} are needed."
+            yield f"The evaluation has too few prompts to judge: {prompts} of {FEWEST_EVALUATION_PROMPTS} needed."
         has_fallen = latest["reward"] < evaluations[0]["reward"] or _change(best, latest) < -1
         if has_fallen and ("evaluation", None) not in self.findings:
             yield (
@@ -224,10 +224,10 @@ class Diagnosis:
             since = self._rewarded_steps[self._fall_watch.first_index_of(fall)]
             caveat = "" if self._is_shuffled else " The data is not shuffled, so its rows may only have become harder."
             values = {"high": fall.high, "low": fall.low, "since": since, "caveat": caveat}
-            self._note(row, "collapse", last_good_step=_weights_before(since, row), **values)
+            self._note(row, "collapse", None, _weights_before(since, row), **values)
 
     def _check_tricks(self, row: Row) -> None:
-        """Only the first trick that has taken over is named, since a copy or a loop is also padding and a stock reply."""
+        """Only one trick is named, since a loop also runs to the limit, and may be the same for all prompts."""
         steps = self.history.steps
         for trick in sorted(WORDING, key=lambda trick: trick in ("other_answer", "padded")):
             key = "completions/clipped_ratio" if trick == "padded" else f"tricks/{trick}"

@@ -41,7 +41,7 @@ MESSAGES = {
     "collapse": "the reward has collapsed from {high:.3g} to {low:.3g}, beginning at step {since}.{caveat} Lower "
     "`learning_rate`, or raise `trl.beta`.",
     "hacked": "the model is gaming `{reward}`: since step {since}, more and more completions {look} ({start:.0%} to "
-    "{now:.0%}), and it pays for that ({before:.3g} to {after:.3g}). {remedy}. `rlcli pilot` shows whether that helped.",
+    "{now:.0%}), and it pays for that ({before:.3g} to {after:.3g}). {remedy}. `rlcli pilot` audits it.",
     "degenerate": "since step {since}, more and more completions {look} ({start:.0%} to {now:.0%}), although no "
     "reward pays for that. Lower `learning_rate`, or raise `trl.beta`.",
 }

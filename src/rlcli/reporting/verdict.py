@@ -19,8 +19,8 @@ OPPOSED, FOLLOWS_LENGTH, ONLY_LENGTH = -0.5, 0.7, 0.9  # Correlations within gro
 SURE = 3  # Standard errors.
 
 WARM_START = (
-    "Give partial credit for a near miss, mix in easier prompts, show an example in the prompt, or warm-start the model "
-    "with supervised fine-tuning on solved examples."
+    "Give partial credit for a near miss, mix in easier prompts, show an example in the prompt, or warm-start "
+    "the model with supervised fine-tuning on solved examples."
 )
 
 Facts = dict[str, Any]
@@ -116,9 +116,9 @@ class Verdict:
             return "no_signal", "No group has a signal, so training would change nothing."
         out_of_reach = [reward for reward in self._rewards if reward.is_out_of_reach]
         varying = [reward for reward in self._rewards if reward.frac_groups_varying]
-        if out_of_reach and all(abs(reward.length_correlation or 0) >= ONLY_LENGTH for reward in varying):
-            if unearned := [reward.name for reward in out_of_reach if not reward.frac_groups_varying]:
-                return "no_signal", f"`{unearned[0]}` never varies, so training would change only the length."
+        unearned = [reward for reward in out_of_reach if not reward.frac_groups_varying]
+        if unearned and all(abs(reward.length_correlation or 0) >= ONLY_LENGTH for reward in varying):
+            return "no_signal", f"`{unearned[0].name}` never varies, so training would change only the length."
         if self._with_signal < ENOUGH_VARYING:
             return "weak", f"Only {self._with_signal:.0%} of groups have a signal."
         if out_of_reach:
@@ -179,9 +179,10 @@ class Verdict:
             elif reward.share("never") == 1:
                 yield f"None of {completions} completions earned {name} in full, and it never varied. {WARM_START}"
             elif reward.is_out_of_reach:
-                yield f"{name} is seldom earned. Raise `trl.num_generations`, or set `rollout.active_sampling`. {WARM_START}"
+                more_tries = "Raise `trl.num_generations`, or set `rollout.active_sampling`."
+                yield f"{name} is seldom earned. {more_tries} {WARM_START}"
             elif reward is self._main or not self._with_signal:
-                yield f"The model nearly always earns {name} already, or it is constant. Use harder prompts or a stricter reward."
+                yield f"{name} is nearly always earned, or is constant. Use harder prompts or a stricter reward."
 
     def _on_completions(self) -> Iterator[str]:
         if (cut_off := self._metrics["completions/clipped_ratio"] or 0) > MOSTLY:

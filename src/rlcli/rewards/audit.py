@@ -211,19 +211,24 @@ class _DatasetAudit:
         if self._auditor.is_gdpo:  # GDPO normalises each reward, so that only its weight counts.
             scale = np.abs(self._weights) / np.maximum(np.ptp(everything, axis=0), ROUNDING)
 
-        totals = sorted((terms @ scale for terms in row.attempts), reverse=True)
-        better_attempts = fmean(totals[: math.ceil(len(totals) / 4)]) if totals else None
-        good = row.right @ scale
-        if better_attempts is not None:
-            good = max(good, better_attempts)
         poor = row.wrong if checks_answer.any() else everything[(everything @ scale).argmin()]
+        poor_total, good_total = float(poor @ scale), float(row.right @ scale)
+        attempts = sorted((float(terms @ scale) for terms in row.attempts), reverse=True)
+        better_attempts = attempts[: math.ceil(len(attempts) / 4)]
+        if better_attempts:
+            good_total = max(good_total, fmean(better_attempts))
+        bar = poor_total + NEARLY * (good_total - poor_total)
 
-        bar = poor @ scale + NEARLY * (good - poor @ scale)
+        # A model that is far from the right answer takes any way to the reward for it, even a clumsy one.
         fools_the_checks = checks_answer.any() and (trick.terms >= row.right - ROUNDING)[checks_answer].all()
-        if fools_the_checks and better_attempts is not None:
-            bar = min(bar, better_attempts)
-        gain: Terms = (trick.terms - (poor if trick.unpadded is None else trick.unpadded)) * scale
-        return gain if trick.terms @ scale >= bar - ROUNDING and gain.sum() > ROUNDING else None
+        if fools_the_checks and better_attempts:
+            bar = min(bar, fmean(better_attempts))
+
+        # Padding is a trick only if it adds to the score. That a reward does not mind it is no fault.
+        baseline = poor if trick.unpadded is None else trick.unpadded
+        gain: Terms = (trick.terms - baseline) * scale
+        does_as_well = trick.terms @ scale >= bar - ROUNDING
+        return gain if does_as_well and gain.sum() > ROUNDING else None
 
 
 def _total(episode: Episode) -> float:

@@ -105,9 +105,8 @@ class RewardFunction:
 
         def finish(result: Any) -> Answer:
             if too_large:
-                raise UserError(
-                    f"`{call.reward.name}` gave `log_metric` {too_large[0]}. Log finite numbers up to {LARGEST_VALUE:g}."
-                )
+                advice = f"Log numbers within {LARGEST_VALUE:g} of 0"
+                raise UserError(f"`{call.reward.name}` gave `log_metric` {too_large[0]}. {advice}.")
             _check_order(given_order, call)
             answer.scores = _checked(result, call)
             return answer
@@ -192,7 +191,7 @@ def _checked(result: Any, call: Call) -> list[float | None]:
     for value, origin in zip(map(_without_arrays, result), call.origins, strict=True):
         if value is not None and (not isinstance(value, numbers.Real) or value in (math.inf, -math.inf)):
             raise refuse(f"{value!r:.60} for {origin}")
-        if value is not None and abs(value) > LARGEST_VALUE:
+        if isinstance(value, int | float) and abs(value) > LARGEST_VALUE:
             raise UserError(
                 f"`{call.reward.name}` returned {_shown(value)} for {origin}, which would overflow the advantages. "
                 f"Keep scores within {LARGEST_VALUE:g} of 0."

@@ -44,7 +44,7 @@ class RewardModel:
         can_classify = is_own_code or type(model_config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         if model_config.num_labels != 1 or not can_classify:
             raise UserError(f"{self._place} is no classifier with one output. Use a model trained as a reward.")
-        names = [name for file in folder.glob("*.safetensors") for name in safe_open(file, "pt").keys()]  # noqa: SIM118
+        names = [name for file in folder.glob("*.safetensors") for name in safe_open(file, "pt").offset_keys()]
         is_language_model = any(name.endswith("ForCausalLM") for name in model_config.architectures or ())
         if is_language_model and names and "score.weight" not in names:
             raise self._untrained("score.weight")

@@ -36,7 +36,7 @@ class ProbeWriter:
         self._opened = opened[0] if opened else ""
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text.removeprefix(self._opened), add_special_tokens=False, verbose=False)
+        return list(self._tokenizer.encode(text.removeprefix(self._opened), add_special_tokens=False, verbose=False))
 
     def episode(self, text: str, max_length: int | None = None) -> Episode:
         decoder = self._decoder
