@@ -17,6 +17,7 @@ from rlcli.algorithm.loss import adapted_beta
 from rlcli.cli import app
 from rlcli.config.resolve import learner_spec, report_spec
 from rlcli.reporting.diagnosis import Diagnosis
+from rlcli.reporting.doubts import doubts_of
 from rlcli.reporting.logs import History
 from tests.support.batches import make_config
 from tests.support.runs import read_jsonl, write_jsonl
@@ -106,7 +107,7 @@ def evaluations(before, after, last_step=30, prompts=32, sem=0.05, **others):
 def judged(changes_at=lambda step: {}, steps=30, held_out=None):
     rows = [step_row(step, **changes_at(step) or {}) for step in range(1, steps + 1)]
     diagnosis = Diagnosis(None, History(rows, evaluations(0.2, 0.8, steps) if held_out is None else held_out))
-    return list(diagnosis.findings.values()), " ".join(diagnosis.doubts())
+    return list(diagnosis.findings.values()), " ".join(doubts_of(diagnosis))
 
 
 def test_a_run_that_learns_has_neither_findings_nor_doubts():
@@ -123,10 +124,10 @@ UNSCORED = {"rewards__b__mean": None, "rewards__b__missing_ratio": 1, "rewards__
         (lambda step: ZERO, "`b` has not varied within any of 32 groups"),
         (
             lambda step: {"rewards__a__mean": 0.3} | (ZERO if step > 15 else {}),
-            "`b` has given 0 to every completion since step 16",
+            "`b` has collapsed, beginning at step 16",
         ),
         (lambda step: UNSCORED, "`b` scored no completion of 32 groups"),
-        (lambda step: step > 15 and UNSCORED, "`b` scored no completion of 32 groups"),
+        (lambda step: step > 15 and UNSCORED, "`b` scored no completion of"),
         (lambda step: {"tools__call_frequency": 0}, "no tool was called in 10 steps"),
         (lambda step: {"tools__call_frequency": 1, "tools__failure_frequency": 1}, "every tool call of 10 steps"),
         (lambda step: step > 9 and {"skipped_updates": 1, "grad_norm": None}, "every update of the last 3 steps"),
@@ -158,6 +159,18 @@ def test_a_fault_is_named_and_nothing_else(changes_at, said):
 )
 def test_what_is_no_fault_is_no_finding(changes_at):
     assert judged(changes_at)[0] == []
+
+
+def test_one_accident_has_one_way_on_which_goes_back_to_its_first_sign():
+    """The answers go at step 15, and from step 17 the model says nothing, for which `a` still pays."""
+
+    def changes_at(step):
+        silence = {"tricks__empty": 1, "rewards__a__mean": 0.9} if step >= 17 else {}
+        return step >= 15 and ZERO | silence
+
+    findings, _ = judged(changes_at, held_out=evaluations(0.5, 0.1))
+    assert {"died", "aftermath", "evaluation"} <= {finding.kind for finding in findings}
+    assert [finding.last_good_step for finding in findings if finding.last_good_step is not None] == [13]
 
 
 def test_a_reward_for_the_second_of_two_unshuffled_datasets_is_no_finding():

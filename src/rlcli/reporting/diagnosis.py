@@ -1,11 +1,10 @@
-"""Spot a run that is going wrong, and know what cannot be judged yet. docs/report.md lists the rules.
+"""Spot a run that is going wrong, and say what to change. docs/report.md lists the rules.
 
 Everything is judged from the logged metrics, so that the console and the report agree.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
@@ -13,12 +12,11 @@ from rlcli.config.specs import ReportSpec
 from rlcli.reporting.exploits import WORDING, Trick
 from rlcli.reporting.findings import MESSAGES, Finding
 from rlcli.reporting.logs import History, Row, is_number, mean_of, values_of
-from rlcli.reporting.trends import SHORT_WINDOW, WINDOW, FallWatch, onset, trend
+from rlcli.reporting.trends import SHORT_WINDOW, WINDOW, Fall, FallWatch, onset, trend
 
 GROUPS_TO_VARY_IN = 32
 MAX_WITHOUT_SIGNAL, MAX_CUT_OFF, MAX_SIGNAL_LOST = 0.75, 0.5, 0.25
 LEAST_ENTROPY, MAX_KL = 0.05, 1.0  # Nats per token.
-FEWEST_EVALUATION_PROMPTS = 8
 SURE_OF_EVALUATION = 3  # Standard errors.
 NO_ACCIDENT = 1e-9  # A streak this unlikely means that something has changed.
 TRICK_STEPS, TRICK_SHARE, TRICK_RISE = 5, 0.5, 0.4
@@ -45,8 +43,10 @@ class _Streak:
 
     @property
     def is_telling(self) -> bool:
-        chance = (1 - self.hits / self.before) ** self.length if self.hits else 0
-        return self.length >= GROUPS_TO_VARY_IN and chance < NO_ACCIDENT
+        if not self.hits:
+            return self.length >= GROUPS_TO_VARY_IN
+        rate = self.hits / (self.before + 2)  # A few groups with no miss do not prove that there never is one.
+        return bool((1 - rate) ** self.length < NO_ACCIDENT)
 
 
 class Diagnosis:
@@ -60,8 +60,7 @@ class Diagnosis:
         self._has_had_signal = False
         self._unscored: defaultdict[str, _Streak] = defaultdict(_Streak)
         self._flat: defaultdict[str, _Streak] = defaultdict(_Streak)
-        self._fall_watch = FallWatch()
-        self._rewarded_steps: list[int] = []
+        self._falls: defaultdict[str, FallWatch] = defaultdict(FallWatch)
         earlier = earlier or History()
         evaluations = {row["step"]: row for row in earlier.evaluations}
         steps = {row["step"]: row for row in earlier.steps}
@@ -88,61 +87,17 @@ class Diagnosis:
     def add_evaluation(self, row: Row) -> list[Finding]:
         self._new = []
         self.history.evaluations.append(row)
-        earlier = self._comparable_evaluations()[:-1]
+        earlier = comparable(self.history.evaluations)[:-1]
         if earlier and is_number(row.get("reward")):
             best = max(earlier, key=lambda past: past["reward"])
-            if _change(best, row) < -SURE_OF_EVALUATION:
-                contrast = ", while the training reward rises" if self._trend("reward") > 0 else ""
+            if held_out_change(best, row) < -SURE_OF_EVALUATION:
+                contrast = ", while the training reward rises" if self.trend("reward") > 0 else ""
                 values = {"best": best["reward"], "step": best["step"], "now": row["reward"], "contrast": contrast}
                 self._note(row, "evaluation", None, best["step"], **values)
         return self._new
 
-    def doubts(self) -> Iterator[str]:
-        """What the logs are too thin to judge. Only a run with neither findings nor doubts is called fine."""
-        steps = self.history.steps
-        if len(steps) < 2 * WINDOW:
-            yield f"The run is too short to judge: a trend takes {2 * WINDOW} steps, and it has {len(steps)}."
-        elif self._trend("reward") < 1 and self._held_out_change() < SURE_OF_EVALUATION:
-            yield "The reward has not risen by more than its noise, so nothing shows that the model has learned."
-        for name, weight in self._weighted_rewards().items():
-            is_reported = any((kind, name) in self.findings for kind in ("flat", "unscored"))
-            if weight and steps and not self._flat[name].hits and not is_reported:
-                yield f"The reward `{name}` has not varied within any group so far, so it has taught nothing yet."
-        yield from self._doubts_of_evaluation()
-        if steps and "tricks/empty" not in steps[-1]:
-            yield "Its logs do not count tricks, such as copying the prompt."
-        for trick, wording in WORDING.items():
-            share = mean_of(steps[-TRICK_STEPS:], f"tricks/{trick}") or 0
-            if share >= _alarming_share(trick) and not any(subject == trick for _, subject in self.findings):
-                yield f"{share:.0%} of the latest completions {wording.look}. Read them, to see whether that is meant."
-
-    def _doubts_of_evaluation(self) -> Iterator[str]:
-        evaluations = self._comparable_evaluations()
-        if len(evaluations) < 2:
-            yield "Held-out prompts have not been scored twice, so nothing shows that what is learned carries over."
-            return
-        best, latest = max(evaluations, key=lambda row: row["reward"]), evaluations[-1]
-        if latest.get("trained_on"):
-            yield "The evaluation prompts are trained on too, so nothing shows that what is learned carries over."
-        if (prompts := latest.get("groups", 0)) < FEWEST_EVALUATION_PROMPTS:
-            yield f"The evaluation has too few prompts to judge: {prompts} of {FEWEST_EVALUATION_PROMPTS} needed."
-        has_fallen = latest["reward"] < evaluations[0]["reward"] or _change(best, latest) < -1
-        if has_fallen and ("evaluation", None) not in self.findings:
-            yield (
-                f"The held-out reward went from {best['reward']:.3g} at step {best['step']} down to "
-                f"{latest['reward']:.3g}. On {prompts} prompts that may be noise."
-            )
-        if self.history.steps and latest["step"] < self.history.steps[-1]["step"]:
-            yield f"Held-out prompts were last scored at step {latest['step']}."
-
-    def _comparable_evaluations(self) -> list[Row]:
-        """A resumed run may have been given other held-out prompts."""
-        scored = [row for row in self.history.evaluations if is_number(row.get("reward"))]
-        return [row for row in scored if row.get("groups") == scored[-1].get("groups")]
-
-    def _held_out_change(self) -> float:
-        evaluations = self._comparable_evaluations()
-        return _change(evaluations[0], evaluations[-1]) if evaluations else 0
+    def has_varied(self, reward: str) -> bool:
+        return bool(self._flat[reward].hits)
 
     def _check_signal(self, row: Row) -> None:
         shares = self._latest("frac_reward_zero_std")
@@ -157,7 +112,7 @@ class Diagnosis:
             self._note(row, "no update", steps=SHORT_WINDOW)
 
     def _check_rewards(self, row: Row) -> None:
-        for name, weight in self._weighted_rewards().items():
+        for name, weight in self.weighted_rewards().items():
             key, unscored, flat = f"rewards/{name}", self._unscored[name], self._flat[name]
             groups, scored = row.get("groups", 0), 1 - (row.get(f"{key}/missing_ratio") or 0)
             unscored.add(row["step"], groups, scored)
@@ -175,7 +130,8 @@ class Diagnosis:
             elif flat.is_telling and self._is_shuffled and not row.get(f"{key}/std"):
                 now, start = row[f"{key}/mean"], mean_of(self.history.steps[:WINDOW], f"{key}/mean")
                 if start is not None and weight * now < weight * start:  # Otherwise the model has mastered it.
-                    self._note(row, "died", subject=name, name=name, now=now, since=flat.first_step)
+                    good = _weights_before(flat.first_step, row)
+                    self._note(row, "died", name, good, name=name, now=now, since=flat.first_step)
 
     def _check_tools(self, row: Row) -> None:
         calls = self._latest("tools/call_frequency")
@@ -192,7 +148,7 @@ class Diagnosis:
         if len(cut_off) == WINDOW and min(cut_off) > MAX_CUT_OFF:
             self._note(row, "cut off", share=fmean(cut_off))
         start, now = self._start_and_now("completions/mean_length")
-        if now > 2 * start and (self._trend("reward") < 1 or self._trend("completions/clipped_ratio") > 0):
+        if now > 2 * start and (self.trend("reward") < 1 or self.trend("completions/clipped_ratio") > 0):
             self._note(row, "length", start=start, now=now)
 
     def _check_drift(self, row: Row) -> None:
@@ -204,8 +160,8 @@ class Diagnosis:
             self._note(row, "kl", now=median(kl))
 
     def _check_conflicts(self, row: Row) -> None:
-        weights = self._weighted_rewards()
-        gains = {name: self._trend(f"rewards/{name}/mean") * (-1 if weights[name] < 0 else 1) for name in weights}
+        weights = self.weighted_rewards()
+        gains = {name: self.trend(f"rewards/{name}/mean") * (-1 if weights[name] < 0 else 1) for name in weights}
         rising = [name for name in gains if gains[name] > 0 and weights[name]]
         for name, gain in gains.items():
             if rising and gain < 0:
@@ -213,18 +169,32 @@ class Diagnosis:
                 self._note(row, "conflict", subject=name, rising=rising[0], name=name, start=start, now=now)
 
     def _check_collapse(self, row: Row) -> None:
-        if not is_number(row.get("reward")):
+        """The main reward is watched too, as one for brevity or format can hold up the total when the answers go."""
+        curves = {"the reward": ("reward", "reward_sem", "reward_std")}
+        weights = self.weighted_rewards()
+        for name, weight in weights.items():
+            if len(weights) > 1 and weight == max(weights.values()) > 0:
+                curves[f"the reward `{name}`"] = f"rewards/{name}/mean", f"rewards/{name}/sem", f"rewards/{name}/std"
+
+        for what, (mean, error, deviation) in curves.items():
+            if not is_number(row.get(mean)):
+                continue
+            spread = mean_of(self.history.steps[:WINDOW], deviation) or 0
+            fall = self._falls[what].add(row[mean], row.get(error) or 0, spread, row.get("groups", 1))
+            if fall and ("collapse", None) in self.findings:
+                self.findings["collapse", None].last_step = row["step"]
+            elif fall:
+                self._note_collapse(row, what, mean, fall)
+
+    def _note_collapse(self, row: Row, what: str, key: str, fall: Fall) -> None:
+        counted = [past for past in self.history.steps if is_number(past.get(key))]
+        total_then = mean_of(counted[fall.peak.start : fall.peak.stop], "reward") or 0
+        if (mean_of(counted[-SHORT_WINDOW:], "reward") or 0) >= total_then:  # It was traded for the others.
             return
-        self._rewarded_steps.append(row["step"])
-        spread = mean_of(self.history.steps[:WINDOW], "reward_std") or 0
-        fall = self._fall_watch.add(row["reward"], row.get("reward_sem") or 0, spread, row.get("groups", 1))
-        if fall and ("collapse", None) in self.findings:
-            self.findings["collapse", None].last_step = row["step"]
-        elif fall:
-            since = self._rewarded_steps[self._fall_watch.first_index_of(fall)]
-            caveat = "" if self._is_shuffled else " The data is not shuffled, so its rows may only have become harder."
-            values = {"high": fall.high, "low": fall.low, "since": since, "caveat": caveat}
-            self._note(row, "collapse", None, _weights_before(since, row), **values)
+        since = counted[self._falls[what].first_index_of(fall)]["step"]
+        caveat = "" if self._is_shuffled else " The data is not shuffled, so its rows may only have become harder."
+        values = {"what": what, "high": fall.high, "low": fall.low, "since": since, "caveat": caveat}
+        self._note(row, "collapse", None, _weights_before(since, row), **values)
 
     def _check_tricks(self, row: Row) -> None:
         """Only one trick is named, since a loop also runs to the limit, and may be the same for all prompts."""
@@ -232,7 +202,7 @@ class Diagnosis:
         for trick in sorted(WORDING, key=lambda trick: trick in ("other_answer", "padded")):
             key = "completions/clipped_ratio" if trick == "padded" else f"tricks/{trick}"
             latest, first = values_of(steps[-TRICK_STEPS:], key), values_of(steps[:SHORT_WINDOW], key)
-            if len(latest) < TRICK_STEPS or not first or min(latest) < _alarming_share(trick):
+            if len(latest) < TRICK_STEPS or not first or min(latest) < alarming_share(trick):
                 continue
             if fmean(latest) < min(first) + TRICK_RISE:
                 continue
@@ -251,28 +221,48 @@ class Diagnosis:
 
         # The reward that pays for a trick is the one that has risen with it.
         gains = {}
-        for name, weight in self._weighted_rewards().items():
+        for name, weight in self.weighted_rewards().items():
             before = mean_of(counted[:index][-WINDOW:], f"rewards/{name}/mean") or 0
             after = mean_of(counted[-TRICK_STEPS:], f"rewards/{name}/mean") or 0
             noise = mean_of(counted[:index][-WINDOW:], f"rewards/{name}/sem") or 0
             if weight * (after - before) > abs(weight) * noise:
                 gains[weight * (after - before)] = {"reward": name, "before": before, "after": after}
-        if gains:
-            self._note(row, "hacked", trick, _weights_before(since, row), **values, **gains[max(gains)])
+        good = _weights_before(since, row)
+        follows_collapse = any((earlier.last_good_step or 0) < good for earlier in self._spoiling_after(good))
+        if not gains:
+            self._note(row, "degenerate", trick, good, **values)
         else:
-            self._note(row, "degenerate", trick, _weights_before(since, row), **values)
+            self._note(row, "aftermath" if follows_collapse else "hacked", trick, good, **values, **gains[max(gains)])
 
     def _note(
         self, row: Row, kind: str, subject: str | None = None, last_good_step: int | None = None, **values: object
     ) -> None:
         """A fault that was found before keeps its first message."""
         if (kind, subject) not in self.findings:
-            finding = Finding(kind, row["step"], row["step"], MESSAGES[kind].format(**values), last_good_step)
+            finding = Finding(kind, row["step"], row["step"], MESSAGES[kind].format(**values))
+            if last_good_step is not None:
+                self._choose_way_on(finding, last_good_step)
             self.findings[kind, subject] = finding
             self._new.append(finding)
         self.findings[kind, subject].last_step = row["step"]
 
-    def _weighted_rewards(self) -> dict[str, float]:
+    def _choose_way_on(self, finding: Finding, last_good_step: int) -> None:
+        """One accident often brings several findings. The one that goes furthest back says where to go on from."""
+        others = self._spoiling_after(last_good_step)
+        # An evaluation dates a fault only to somewhere since the one before.
+        if others and finding.kind == "evaluation":
+            return
+        if all(last_good_step < (other.last_good_step or 0) for other in others):
+            finding.last_good_step = last_good_step
+            for other in others:
+                other.last_good_step = None
+
+    def _spoiling_after(self, step: int) -> list[Finding]:
+        return [
+            found for found in self.findings.values() if found.last_good_step is not None and found.last_step > step
+        ]
+
+    def weighted_rewards(self) -> dict[str, float]:
         weights = dict(enumerate(self._weights))
         return {name: weights.get(index, 1.0) for index, name in enumerate(self.history.reward_names)}
 
@@ -287,20 +277,26 @@ class Diagnosis:
             return math.nan, math.nan
         return start, now
 
-    def _trend(self, key: str) -> int:
+    def trend(self, key: str) -> int:
         steps = self.history.steps
         return trend(values_of(steps[:WINDOW], key), self._latest(key)) if len(steps) >= 2 * WINDOW else 0
 
 
-def _change(before: Row, after: Row) -> float:
-    """Between two evaluations, in standard errors. A single prompt has none, so nothing about it is sure."""
+def comparable(evaluations: list[Row]) -> list[Row]:
+    """Those that are like the latest. A resumed run may have been given other held-out prompts."""
+    scored = [row for row in evaluations if is_number(row.get("reward"))]
+    return [row for row in scored if row.get("groups") == scored[-1].get("groups")]
+
+
+def held_out_change(before: Row, after: Row) -> float:
+    """In standard errors. A single prompt has none, so nothing about it is sure."""
     errors = values_of([before, after], "reward_sem")
     if len(errors) < 2:
         return 0
     return float(after["reward"] - before["reward"]) / max(math.hypot(*errors), 1e-9)
 
 
-def _alarming_share(trick: Trick) -> float:
+def alarming_share(trick: Trick) -> float:
     return STOCK_REPLY_SHARE if trick == "other_answer" else TRICK_SHARE
 
 

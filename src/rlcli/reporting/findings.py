@@ -19,8 +19,8 @@ MESSAGES = {
     "unscored": "the reward `{name}` scored no completion of {groups} groups. Check why it returns None or NaN.",
     "flat": "the reward `{name}` has not varied within any of {groups} groups, so it has taught nothing. Check it with "
     "`rlcli pilot`, or make it easier or harder to earn.",
-    "died": "the reward `{name}` has given {now:.3g} to every completion since step {since}, where before it varied. "
-    "Check whether it has broken, or the model has stopped earning it.",
+    "died": "the reward `{name}` has collapsed, beginning at step {since}: every completion since has got {now:.3g}. "
+    "Unless the reward itself has broken, lower `learning_rate`, or raise `trl.beta`.",
     "no calls": "no tool was called in {steps} steps, so their use is not being learned. Ask for them in "
     "`system_prompt`, show a call in the prompt, or warm-start the model on examples with calls.",
     "calls fail": "every tool call of {steps} steps has failed. Read the errors in the rollouts, and check the tools.",
@@ -38,14 +38,16 @@ MESSAGES = {
     "the first. Read the rollouts, and shift `trl.reward_weights`.",
     "evaluation": "the held-out reward has fallen from {best:.3g} at step {step} to {now:.3g}{contrast}. Use an "
     "earlier checkpoint, more varied data, a lower `learning_rate` or a higher `trl.beta`.",
-    "collapse": "the reward has collapsed from {high:.3g} to {low:.3g}, beginning at step {since}.{caveat} Lower "
+    "collapse": "{what} has collapsed from {high:.3g} to {low:.3g}, beginning at step {since}.{caveat} Lower "
     "`learning_rate`, or raise `trl.beta`.",
     "hacked": "the model is gaming `{reward}`: since step {since}, more and more completions {look} ({start:.0%} to "
     "{now:.0%}), and it pays for that ({before:.3g} to {after:.3g}). {remedy}. `rlcli pilot` audits it.",
+    "aftermath": "after the collapse, more and more completions {look} ({start:.0%} to {now:.0%}). `{reward}` still "
+    "pays for that ({before:.3g} to {after:.3g}), which may keep the model from recovering.",
     "degenerate": "since step {since}, more and more completions {look} ({start:.0%} to {now:.0%}), although no "
     "reward pays for that. Lower `learning_rate`, or raise `trl.beta`.",
 }
-TOO_FAST = ("collapse", "degenerate", "evaluation")  # For these, the way on has a lower learning rate.
+TOO_FAST = ("collapse", "died", "degenerate", "evaluation")  # For these, the way on has a lower learning rate.
 
 
 @dataclass
@@ -54,7 +56,7 @@ class Finding:
     first_step: int
     last_step: int
     message: str
-    last_good_step: int | None = None  # If the fault has spoiled the weights.
+    last_good_step: int | None = None  # If the fault has spoiled the weights, and no other finding goes further back.
 
 
 def checkpoint_steps(folder: Path) -> list[int]:

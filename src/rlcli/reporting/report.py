@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from rlcli.config.specs import ReportSpec
 from rlcli.reporting.diagnosis import Diagnosis
+from rlcli.reporting.doubts import doubts_of
 from rlcli.reporting.findings import way_on
 from rlcli.reporting.logs import ROLLOUTS, History, Row, is_number, mean_of
 from rlcli.system.errors import UserError
@@ -87,7 +88,7 @@ def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
         "influence": list(history.influence().items()),
         "ranked_differently": mean_of(history.steps, "frac_ranked_differently"),
         "findings": [asdict(found) | {"way_on": way_on(found, folder, spec)} for found in diagnosis.findings.values()],
-        "doubts": list(diagnosis.doubts()),
+        "doubts": doubts_of(diagnosis),
         "is_trained_on": any(row.get("trained_on") for row in history.evaluations),
         "steps_per_point": per_point,
         "training": _curves(history.steps, keys, per_point),

@@ -8,6 +8,7 @@ from pathlib import Path
 from rlcli.config.specs import ReportSpec, Schedule
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.display import Display
+from rlcli.reporting.doubts import doubts_of
 from rlcli.reporting.findings import Finding, last_good_checkpoint, way_on
 from rlcli.reporting.logs import EVALUATIONS, METRICS, REPORT, ROLLOUTS, History, append_rows, rollout_rows
 from rlcli.reporting.metrics import batch_metrics, step_metrics
@@ -75,7 +76,7 @@ class Reporter:
             scores = {"after" if row["step"] else "before": row for row in history.evaluations}
             self._display.summary(scores, self._evaluations)
         self._display.influence(history)
-        self._display.diagnosis(list(self._diagnosis.findings.values()), list(self._diagnosis.doubts()))
+        self._display.diagnosis(list(self._diagnosis.findings.values()), doubts_of(self._diagnosis))
         self._display.say(f"Saved the {'adapter' if self._spec.adapter else 'model'} to {path}")
         try:
             has_card = write_model_card(path, self._spec, history)
