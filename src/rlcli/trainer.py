@@ -6,7 +6,7 @@ The learner owns the weights. With several processes only the first runs this fi
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlcli.config.specs import CreditSpec, Schedule
@@ -15,9 +15,10 @@ from rlcli.rollout.credit import assign_advantages, influence_metrics, make_mini
 from rlcli.rollout.stream import Stream
 from rlcli.sampling.protocol import Sampler
 from rlcli.storage.checkpoints import Checkpoint, Checkpointer
+from rlcli.storage.claim import Claim
 from rlcli.storage.export import Exporter
 from rlcli.system import interrupts
-from rlcli.system.errors import RunError, UserError
+from rlcli.system.errors import first_line
 from rlcli.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,10 @@ class Trainer:
     reporter: Reporter
     checkpointer: Checkpointer
     exporter: Exporter
+    claim: Claim
     steps_done: int = 0
-    is_mid_update: bool = False
+    _updates_done: int = 0  # By the finished steps. The optimiser counts more while a step is half applied.
+    _saved_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
         try:
@@ -42,14 +45,24 @@ class Trainer:
                 if self.schedule.evaluates_after(self.steps_done):
                     self.evaluate()
                 self.train_step()
-                if self.schedule.saves_after(self.steps_done):
+                is_overdue = self.schedule.is_save_overdue(time.monotonic() - self._saved_at)
+                if is_overdue or self.schedule.saves_after(self.steps_done):
                     self.save()
-        except (interrupts.Interrupted, RunError, UserError):
-            self._save_last_finished_step()
+            self._finish()
+        except interrupts.StopAtOnce:
             raise
-        # The model is saved before the last evaluation, whose failure must not cost it.
-        files = self.exporter.save()
+        except BaseException as error:
+            with interrupts.deferred():
+                self._save_last_finished_step()
+            if isinstance(error, Exception):
+                self.claim.check()  # If the folder went away in the middle of a write, that is the cause to show.
+            raise
+
+    def _finish(self) -> None:
+        self.claim.check()
+        files = self.exporter.save()  # Before the last evaluation, whose failure must not cost the model.
         self.evaluate()
+        self.claim.check()
         files += self.reporter.finish()
         self.exporter.push_to_hub(files)
 
@@ -71,29 +84,35 @@ class Trainer:
         batch.metrics |= influence_metrics(batch, self.credit)  # How much each reward counted, for the logs.
         batch.metrics |= {"time/sync": synced - started, "time/waiting": time.perf_counter() - started}
 
+        self.claim.check()  # The output folder is still ours.
         self.sampler.make_room()  # A server on our GPUs sleeps through the update.
         with interrupts.deferred():  # Ctrl-C waits, so that the weights, the logs and the counters move together.
-            self.is_mid_update = True
-
             # 4. Update. Tokens with a positive advantage become likelier, and the others less likely.
             # The loss is in training/objective.py.
             learning = self.learner.update(minibatches, step)
-
-            # 5. Report, to the console, the logs and any trackers.
-            self.reporter.step(step, batch, learning, seconds=time.perf_counter() - started)
-
             self.stream.consume(batch)  # Only now does the place in the data move on.
-            self.steps_done = step
-            self.is_mid_update = False
+            self.steps_done, self._updates_done = step, self.learner.optimizer.updates_begun
+
+            # 5. Report, to the console, the logs and any trackers. The step is finished even if that fails.
+            self.claim.check()
+            self.reporter.step(step, batch, learning, seconds=time.perf_counter() - started)
 
     def evaluate(self) -> None:
         if self.stream.held_out and not self.reporter.has_evaluated(self.steps_done):
             self.sampler.sync(version=self.steps_done)
-            self.reporter.evaluation(self.steps_done, self.stream.held_out_batch(self.steps_done))
+            batch = self.stream.held_out_batch(self.steps_done)
+            self.claim.check()
+            self.reporter.evaluation(self.steps_done, batch)
 
     def save(self) -> Path:
-        kl_weight = self.learner.objective.beta
-        return self.checkpointer.save(self.steps_done, self.stream.state(self.steps_done), kl_weight)
+        self.claim.check()
+        return self._save_in(self.checkpointer.output.folder)
+
+    def _save_in(self, folder: Path) -> Path:
+        stream, kl_weight = self.stream.state(self.steps_done), self.learner.objective.beta
+        path = self.checkpointer.save(folder, self.steps_done, stream, kl_weight)
+        self._saved_at = time.monotonic()
+        return path
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.sampler.make_room()
@@ -103,11 +122,21 @@ class Trainer:
         self.steps_done = checkpoint.step
 
     def _save_last_finished_step(self) -> None:
-        if self.steps_done == 0 or self.is_mid_update:
+        if self.steps_done == 0:
+            return
+        not_saved = f"Step {self.steps_done} could not be saved"
+        if self.learner.optimizer.updates_begun != self._updates_done:
+            log.warning(f"{not_saved}, as the next one had begun to change the weights.")
+            return
+        if not self.learner.policy.world.is_in_step:
+            log.warning(f"{not_saved}, as the processes failed in the middle of work that they share.")
             return
         try:
-            path = self.save()
-        except RunError:  # What stopped the run is the error to show.
-            log.warning(f"Step {self.steps_done} could not be saved. Is the disk full?")
-        else:
-            log.info(f"Step {self.steps_done} is saved in {path}. To go on, run the same command with --resume.")
+            path = self._save_in(self.claim.safe_folder())
+        except Exception as error:  # What stopped the run is the error to show.
+            log.warning(f"{not_saved}. {first_line(error)}.")
+            return
+        flags = "--resume"
+        if path.parent != self.checkpointer.output.folder:
+            flags += f" --output-dir {path.parent}"
+        log.info(f"Step {self.steps_done} is saved in {path}. To go on, run the same command with {flags}.")

@@ -101,7 +101,7 @@ def test_a_killed_rank_is_named_and_stops_all(project):
 
 
 @pytest.mark.parametrize(
-    ("number", "everyone"), [(signal.SIGINT, False), (signal.SIGTERM, True)], ids=["ctrl-c", "slurm"]
+    ("number", "everyone"), [(signal.SIGINT, False), (signal.SIGUSR1, True)], ids=["ctrl-c", "slurm"]
 )
 def test_a_signal_saves_the_last_finished_step(project, number, everyone):
     log, flags = project.folder / "log", as_flags(SHARDED | {"max_steps": 9999, "save_strategy": "no"})

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import signal
+import time
 from collections import defaultdict
 
 finished = defaultdict(asyncio.Event)
@@ -23,6 +25,14 @@ class Game:
 
     async def sleep(self, seconds):
         await asyncio.sleep(seconds)
+
+    def suspend_caller(self, pid_and_seconds):
+        pid, seconds = pid_and_seconds
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(seconds)
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.2)
+        return self.total
 
     def crash(self, status):
         os._exit(status)

@@ -2,13 +2,17 @@ import json
 import resource
 import shutil
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import rlcli
 from rlcli.commands.train import open_trainer
+from rlcli.config.resolve import model_spec
+from rlcli.storage.fingerprints import fingerprint_inputs
 from rlcli.training.learner import Learner
 from tests.support import golden
 from tests.support.batches import LORA
@@ -81,6 +85,15 @@ def test_a_signal_during_an_update_lets_that_step_finish(project, monkeypatch):
     assert checkpoint_steps(project) == [row["step"] for row in project.read("metrics")] == [1]
 
 
+def test_by_default_a_checkpoint_is_written_twenty_minutes_after_the_last(project, monkeypatch):
+    with open_trainer(project.config({"max_steps": 7, "prompts_per_step": 1, "save_strategy": "steps"})) as trainer:
+        started = time.monotonic()
+        clock = SimpleNamespace(monotonic=lambda: started + 7 * 60 * trainer.steps_done, perf_counter=time.perf_counter)
+        monkeypatch.setattr("rlcli.trainer.time", clock)
+        trainer.run()
+    assert checkpoint_steps(project) == [3, 6, 7]
+
+
 def test_a_reward_that_fails_costs_no_finished_step(project):
     project.write(
         "late.py", "def fail(trainer_state, prompts): return [1 / (2 - trainer_state.global_step) for _ in prompts]"
@@ -98,7 +111,9 @@ def test_a_reward_that_fails_costs_no_finished_step(project):
         ({"save_steps": 0.5, "save_first_step": True}, [1, 5, 9]),
         ({"saves_per_epoch": 3, "save_total_limit": 2}, [6, 9]),
         ({"save_steps": 1, "save_total_limit": 0}, [1, 2, 3, 4, 5, 6, 7, 8, 9]),
-        ({"save_strategy": False}, []),
+        ({"save_strategy": False, "save_minutes": 1e-9}, []),
+        ({"save_minutes": 1e-9}, [6, 7, 8, 9]),
+        ({"save_minutes": 0}, [4, 8, 9]),
     ],
 )
 def test_checkpoints_are_written_and_pruned_as_the_config_says(project, keys, steps):
@@ -146,6 +161,41 @@ def test_changed_data_and_settings_are_reported_and_the_step_size_is_kept(projec
     assert "Settings have changed since the checkpoint: max_steps 2 -> 3; learning_rate 0.01 -> 0.5." in printed
     assert "`prompts_per_step` stays 2" in printed
     assert len(project.read("rollouts")) == 3 * 2 * 4
+
+
+def test_replaced_code_and_weights_are_reported_and_copies_are_not(project, tiny_model, capsys):
+    project.write("judge.py", "from kit.parts import size\ndef f(completions): return list(map(size, completions))")
+    project.write("kit/parts.py", "from .deep import size")
+    project.write("kit/deep.py", "size = len")
+    base = shutil.copytree(tiny_model(), project.folder / "base")
+    first = project.train(LORA | {"base_model": "base", "max_steps": 1, "output_dir": str(project.folder / "first")})
+    keys = {"base_model": "base", "adapter": "lora", "lora_model_dir": "first", "max_steps": 1} | RESUME
+    keys |= {"trl.reward_funcs": ["judge.f", "rewards.py:letters"]}
+    project.train(keys)
+    for file in (base / "model.safetensors", project.folder / "judge.py"):
+        file.write_bytes(file.read_bytes())
+    project.write("unrelated.py", "")
+    project.train(keys)
+    assert "warning" not in capsys.readouterr().out
+
+    project.write("kit/deep.py", "size = hash")
+    project.write("rewards.py", "def letters(completions): return [0] * len(completions)")
+    for file in (base / "model.safetensors", first / "adapter_model.safetensors"):
+        save_file({name: 2 * tensor for name, tensor in load_file(file).items()}, file, {"format": "pt"})
+    project.train(keys)
+    changed = "the weights of `base_model`, the adapter in `lora_model_dir`, kit/deep.py, rewards.py"
+    assert f"Changed since the checkpoint: {changed}." in capsys.readouterr().out
+
+
+def test_a_new_revision_on_the_hub_counts_as_a_change_only_with_new_weights(project, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(project.folder / "hub"))
+    model, found = model_spec(project.config({"base_model": "owner/name"})), []
+    for commit, weights in (("a" * 40, "old"), ("b" * 40, "old"), ("c" * 40, "new")):
+        project.write("hub/models--owner--name/refs/main", commit)
+        project.write(f"hub/models--owner--name/snapshots/{commit}/config.json", "{}")
+        project.write(f"hub/models--owner--name/snapshots/{commit}/model.safetensors", weights)
+        found.append(fingerprint_inputs(model, []))
+    assert found[0] == found[1] != found[2]
 
 
 @pytest.mark.parametrize(("first", "second"), [({"save_only_model": True}, {}), ({}, {"optimizer": "adafactor"})])
@@ -239,6 +289,7 @@ def test_a_stored_run_of_format_2_ends_as_the_unbroken_run_did(tmp_path, monkeyp
     rlcli.train(rlcli.load_config("tools-ahead.yaml", RESUME))
     said = capsys.readouterr().out
     assert "Resuming after step 2" in said and "data has changed" not in said and "sampled anew" not in said
+    assert "Changed since" not in said
     golden.assert_same_log(output, "tools-ahead", "rollouts.jsonl")
     golden.assert_same_figures(output, "tools-ahead")
     golden.assert_same_weights(output, "tools-ahead")

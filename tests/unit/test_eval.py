@@ -1,6 +1,7 @@
 """`rlcli eval`."""
 
 import json
+import shutil
 from itertools import combinations
 from statistics import fmean
 
@@ -10,9 +11,11 @@ import torch
 from typer.testing import CliRunner
 
 from rlcli.cli import app
+from rlcli.commands.evaluate import starting_model
 from rlcli.reporting.metrics import estimate, pass_at
 from tests.support.batches import LORA
 from tests.support.plain import load_plain
+from tests.support.runs import read_jsonl
 from tests.support.tiny import make_tokenizer
 from tests.support.vllm import as_flags
 
@@ -66,6 +69,35 @@ def test_under_qlora_the_base_is_scored_in_four_bits_too(project):
     assert results["base"]["rewards"] == results["model"]["rewards"], "an adapter of zeros makes no difference"
     unquantised = json.loads(run(project, HELD_OUT, "--json").stdout)
     assert unquantised["base"]["rewards"] != results["base"]["rewards"]
+
+
+def low_ids(results):
+    return [results[role]["rewards"]["low_ids"]["mean"] for role in ("base", "model")]
+
+
+def test_a_continued_adapter_is_compared_with_the_adapter_that_it_began_as(project):
+    first = project.train(HELD_OUT | LORA | {"learning_rate": 0.05, "output_dir": str(project.folder / "first")})
+    keys = HELD_OUT | {"adapter": "lora", "lora_model_dir": "first", "learning_rate": 0.05}
+    project.train(keys)
+    before, after = (row["rewards/low_ids/mean"] for row in project.read("eval"))
+    assert before != read_jsonl(first / "eval.jsonl")[0]["rewards/low_ids/mean"]
+    result = run(project, keys, "--json")
+    assert low_ids(json.loads(result.stdout)) == pytest.approx([before, after])
+    assert "warning" not in result.stderr
+    assert starting_model(project.config(keys)).lora.source == str(first)
+    assert "It had `lora_model_dir: first`" in run(project, HELD_OUT, "--no-base").stdout
+
+
+@pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
+def test_a_branch_is_compared_with_the_checkpoint_that_it_began_from(project, keys):
+    keys = keys | HELD_OUT | {"learning_rate": 0.05}
+    first = project.train(keys | {"output_dir": str(project.folder / "first")})
+    project.train(keys | {"resume_from_checkpoint": "first/checkpoint-2", "max_steps": 4})
+    before, after = (read_jsonl(out / "eval.jsonl")[-1]["rewards/low_ids/mean"] for out in (first, project.output))
+    assert low_ids(json.loads(run(project, keys, "--json").stdout)) == pytest.approx([before, after])
+    shutil.rmtree(first)
+    alone = run(project, keys, "--json")
+    assert ("base" in json.loads(alone.stdout), "which is gone" in alone.stderr) == (False, True)
 
 
 def test_a_split_other_than_the_runs_draws_a_warning(project):

@@ -73,6 +73,25 @@ def test_random_rewards_are_the_same_in_a_worker_and_without(project):
     assert len(set(drawn)) == 8
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("kind", "child_does"), [("def", "pass"), ("def", "raise SystemExit"), ("async def", "await asyncio.sleep(0.01)")]
+)
+def test_a_forked_child_never_answers_for_its_parent(project, workers, kind, child_does):
+    source = f"""
+import asyncio, os
+{kind} f(answer):
+    if child := os.fork():
+        os.waitpid(child, 0)  # So that a child that answers does so first.
+        return answer
+    {child_does}
+    return [-1] * len(answer)
+"""
+    rewards = ["judge.f", {"path": "judge.f", "name": "again"}]
+    episodes, _ = score(project, rewards, WORKERS | {"rewards.workers": workers}, source=source)
+    assert [episode.rewards for episode in episodes[::4]] == [{"f": 1, "again": 1}, {"f": 2, "again": 2}]
+
+
 def test_a_crash_on_import_is_explained(project):
     with pytest.raises(UserError, match=r"cannot load `judge.f`. Its process exited with status 7"):
         score(project, "judge.f", WORKERS, source="import os\nos._exit(7)")

@@ -157,25 +157,34 @@ def test_an_async_tool_that_blocks_its_process_costs_no_other_call_its_result(pr
 
 SHOP = """
 def make(api_key):
-    def find(fails: bool) -> str:
+    def find(what: str) -> str:
         \"""Find things.
 
         Args:
-            fails: Whether to.
+            what: Which.
         \"""
-        if fails:
+        if what == "failure":
             raise OSError(f"https://shop.test/?k={api_key}")
-        return "https://shop.test/items?page_token=2&sort_key=price ssh://git@host/a.git"
+        if what == "long":
+            return "x" * 40 + api_key + "x" * 100
+        return "https://shop.test/?page_token=2&sort_key=price ssh://git@host/a.git on the postgres server"
     return find
 """
 
 
-def test_only_known_secrets_are_taken_out_of_what_the_model_reads(project, keys):
+def test_the_model_reads_what_a_tool_returned_except_for_real_keys(project, keys, monkeypatch, capsys):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
     project.write("shop.py", SHOP)
     keys |= {"rollout.tools": [{"path": "shop.make", "kwargs": {"api_key": "sk-0123456789"}}]}
-    found, failed = play(project, keys, [[call("find", f'{{"fails": {fails}}}'), "Oh."] for fails in ("false", "true")])
-    assert results_of(found) == ["https://shop.test/items?page_token=2&sort_key=price ssh://git@host/a.git"]
+    scripts = [[call("find", f'{{"what": "{what}"}}'), "Oh."] for what in ("links", "failure", "long")]
+    found, failed, cut = play(project, keys | {"rollout.max_tool_output": 100}, scripts)
+    links = "https://shop.test/?page_token=2&sort_key=price ssh://git@host/a.git on the postgres server"
+    assert results_of(found) == [links]
+    assert links in written_by(found, 0)
     assert results_of(failed) == ["Error: OSError: https://shop.test/?k=<hidden>"]
+    assert "x" * 40 + "<hidden>xx[...]" in written_by(cut, 0)
+    assert not [file for file, content in project.files().items() if b"sk-0123" in content]
+    assert capsys.readouterr().out.count("`find` returned a key") == 1
 
 
 def test_a_model_learns_to_call_a_tool_when_that_pays(tmp_path, monkeypatch):

@@ -1,12 +1,15 @@
 """The host for users' code, in real processes."""
 
 import asyncio
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 
 from rlcli.workers.host import CallFailed
 from rlcli.workers.worker import CallTimedOut, Session, SessionLost, Worker, WorkerProcess
+from tests.support.runs import ROOT
 from tests.support.sessions import Game
 
 
@@ -50,6 +53,27 @@ def test_a_session_whose_process_has_died_is_never_quietly_replaced(loop, games)
         loop.run(games[0].call("add", 1))
     loop.run(games[0].open())
     assert loop.run(games[0].call("add", 1)) == 1
+
+
+SUSPENDED_JOB = """
+import os
+from functools import partial
+from rlcli.system.event_loop import EventLoop
+from rlcli.workers.worker import Session, Worker, WorkerProcess
+from tests.support.sessions import Game
+
+loop, worker = EventLoop(), Worker(partial(WorkerProcess, is_quiet=False))
+game = Session(worker, partial(Game, 7))
+loop.run(game.open())
+call = loop.submit(game.call("suspend_caller", (os.getpid(), 2), timeout=1.5))
+print(call.result())
+loop.run(worker.close())
+"""
+
+
+def test_time_for_which_the_job_was_suspended_counts_towards_no_timeout():
+    job = subprocess.run([sys.executable, "-c", SUSPENDED_JOB], capture_output=True, text=True, cwd=ROOT, timeout=120)
+    assert job.stdout == "7\n", job.stderr
 
 
 def test_plain_code_may_run_an_event_loop_of_its_own(loop, games):

@@ -14,6 +14,8 @@ from rlcli.config.schema import Config
 from rlcli.reporting.terminal import say
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, UserError
+from rlcli.system.secrets import remember_keys
+from rlcli.system.streams import surviving_lost_output
 
 ACCEPTS_CONFIG_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -24,7 +26,9 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")
 def config_from(path: Path, context: typer.Context, options: Mapping[str, Any] | None = None) -> Config:
     """`options` are a command's own flags that stand for config keys."""
     given = {key: value for key, value in (options or {}).items() if value is not None}
-    return load_config(path, overrides_from(path, context) | given)
+    config = load_config(path, overrides_from(path, context) | given)
+    remember_keys(config.as_written())
+    return config
 
 
 def overrides_from(path: Path, context: typer.Context) -> dict[str, Any]:
@@ -40,9 +44,11 @@ def clean_exit() -> Iterator[None]:
         with interrupts.handling():
             yield
     except (UserError, RunError) as error:
-        for problem in error.args:
-            say(console, problem, "error", "bold red")
+        with surviving_lost_output():
+            for problem in error.args:
+                say(console, problem, "error", "bold red")
         raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
     except KeyboardInterrupt as interrupt:
-        say(console, "Interrupted.")
+        with surviving_lost_output():
+            say(console, "Interrupted.")
         raise typer.Exit(interrupts.exit_status(interrupt)) from None

@@ -25,7 +25,7 @@ def evaluate(
     samples: Annotated[int | None, typer.Option(min=1, help="Completions per prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 takes the likeliest token.")] = None,
     pass_score: Annotated[float, typer.Option(help="The score that passes, for pass@k.")] = 1.0,
-    base: Annotated[bool, typer.Option(help="Compare with the base model.")] = True,
+    base: Annotated[bool, typer.Option(help="Compare with the model that the run began from.")] = True,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on the evaluation set. Any config key is also a flag: --trl.top-p 0.9."""
@@ -58,11 +58,31 @@ def _check_same_split(config: Config) -> None:
 
 
 def _trained_model(config: Config) -> str | None:
+    from rlcli.commands.results import has_result, newest_checkpoint, warn_of_another_start
+
     output = Path(config.output_dir).expanduser()
-    if any((output / name).exists() for name in ("adapter_config.json", "config.json")):
+    warn_of_another_start(config)
+    if has_result(output):
         return str(output)
+    if checkpoint := newest_checkpoint(output):
+        log.warning(f"The run in {output} has not finished, so {checkpoint.name} is scored. --model names another.")
+        return str(checkpoint)
     log.info(f"There is no trained model in {output}, so only the base model is scored. --model names another.")
     return None
+
+
+def _models_to_score(config: Config, model: str | None, with_base: bool) -> dict[str, str | None]:
+    """By role. `base` is the model that the run began from, and None stands for the config's `base_model`."""
+    from rlcli.commands.results import starting_checkpoint
+
+    checkpoint = starting_checkpoint(config)
+    start = str(checkpoint) if checkpoint else config.lora_model_dir
+    if model is None or model == (start or config.base_model):
+        return {"base": start}
+    if with_base and checkpoint and not checkpoint.exists():
+        log.warning(f"The run began from {checkpoint}, which is gone, so there is nothing to compare with.")
+        with_base = False
+    return {"model": model, "base": start} if with_base else {"model": model}
 
 
 def _results(config: Config, model: str | None, with_base: bool, pass_score: float, console: Console) -> dict[str, Any]:
@@ -70,14 +90,9 @@ def _results(config: Config, model: str | None, with_base: bool, pass_score: flo
     from rlcli.reporting.display import without_library_bars
     from rlcli.reporting.metrics import difference, summarise
 
-    names: dict[str, str | None] = {}
-    if model and model != config.base_model:
-        names["model"] = model
-    if with_base or not names:
-        names["base"] = None
     results: dict[str, Any] = {"pass_score": pass_score}
     batches = {}
-    for role, name in names.items():
+    for role, name in _models_to_score(config, model, with_base).items():
         say(console, f"Scoring {name or config.base_model}")
         with without_library_bars(console):
             batches[role] = batch = evaluate(config, name)

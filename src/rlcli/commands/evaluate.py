@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from huggingface_hub import file_exists
 
@@ -15,8 +14,10 @@ from rlcli.config.schema import Config
 from rlcli.config.specs import ModelSpec
 from rlcli.models.lora import stored_lora
 from rlcli.parallel.world import World
-from rlcli.storage.checkpoints import STATE_FILE, open_checkpoint
+from rlcli.storage.checkpoint_folders import STATE_FILE
+from rlcli.storage.checkpoints import open_checkpoint
 from rlcli.system.errors import Problems, UserError, first_line
+from rlcli.system.scratch import clear_abandoned, scratch_folder
 from rlcli.types import Batch
 
 ADAPTER_FILE = "adapter_config.json"
@@ -24,19 +25,28 @@ ADAPTER_FILE = "adapter_config.json"
 
 def evaluate(config: Config, name: str | None) -> Batch:
     """With no name, the config's base model. The same prompts get the same random numbers with every model."""
+    clear_abandoned()
     model, checkpoint = _model_named(config, name)
     world, problems = World(), Problems(config._origin.locate)
     run = prepare(config, world.layout, problems, here=problems, evaluated=model)
     problems.raise_any()
     assert run and run.evaluation
-    with TemporaryDirectory(prefix="rlcli-") as scratch, ExitStack() as stack:
-        engine, sampler, runner = build.start(run, plan_here(run, world), world, Path(scratch), stack)
+    with scratch_folder() as scratch, ExitStack() as stack:
+        engine, sampler, runner = build.start(run, plan_here(run, world), world, scratch, stack)
         sampler.sync(version=0)
         if checkpoint:
             engine.tensors.load(checkpoint, with_optimizer=False)
             sampler.sync(version=1)
         spec = resolve.stream_spec(config)
         return runner.evaluate(run.evaluation, spec.evaluation_group_size, spec.seed, steps_done=0)
+
+
+def starting_model(config: Config) -> ModelSpec:
+    """The model that a run of this config begins from, for scoring only.
+
+    A spec cannot name the tensors of a checkpoint without an adapter. `evaluate` loads those over this model's.
+    """
+    return _model_named(config, config.resume_from_checkpoint or config.lora_model_dir)[0]
 
 
 def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Path | None]:
@@ -46,7 +56,7 @@ def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Path | No
     if name is None:
         return base, None
     folder, source = config.find(name), config.locate(name)
-    if _is_adapter(name, folder):
+    if name == config.lora_model_dir or _is_adapter(name, folder):
         return replace(base, lora=stored_lora(source)), None
     if folder and (folder / STATE_FILE).exists():
         return replace(base, is_quantised=False, is_frozen=False), open_checkpoint(folder).path

@@ -14,14 +14,17 @@ from rlcli.models.lora import stored_lora
 from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.world import World
 from rlcli.storage.export import Exporter
+from rlcli.storage.run_folder import MERGED, input_within
 from rlcli.system.errors import UserError
 
 
 def merge_adapter(config: Config, adapter: Path) -> Path:
     """A QLoRA adapter is merged into the dequantised base, since that is the model that it was trained on."""
     output = resolve.output_spec(config)
-    target = output.folder / "merged"
-    if target.exists() and any(target.iterdir()) and not output.overwrite_output_dir:
+    target = output.folder / MERGED
+    if key := input_within(target, output):
+        raise UserError(f"{target} holds `{key}`, which merging would replace. Move it, and change the config.")
+    if any(target.glob("[!.]*")) and not output.overwrite_output_dir:
         raise UserError(f"{target} exists. Move it away, or replace it with --overwrite-output-dir.")
     model = replace(resolve.model_spec(config), lora=stored_lora(str(adapter.resolve())))
     tokenizer, model_config = load_tokenizer(model.tokenizer), load_model_config(model)

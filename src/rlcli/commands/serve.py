@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from rlcli.commands.choices import with_adapters_own_settings
 from rlcli.commands.devices import describe_run, with_default_processes
@@ -29,6 +28,7 @@ from rlcli.sampling.vllm.server import OwnServer
 from rlcli.sampling.vllm.standalone.rlcli_gate import RESTART_STATUS, TOKEN_VARIABLE
 from rlcli.system.errors import RunError, UserError
 from rlcli.system.event_loop import EventLoop
+from rlcli.system.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ def serve(config: Config, record: ServerRecord, trainers: int | None, show: Call
         log.info(f"Only your runs on this machine know this server's token. For others, set {TOKEN_VARIABLE} on both.")
     spec = server_spec(config, model)
     command = ServeCommand(require_executable(spec), spec, model, record, planned, context_length=None)
-    with TemporaryDirectory(prefix="rlcli-") as scratch, closing(EventLoop()) as loop:
-        command = with_staged_model(command, model_config, tokenizer, Path(scratch))
+    with scratch_folder() as scratch, closing(EventLoop()) as loop:
+        command = with_staged_model(command, model_config, tokenizer, scratch)
         with closing(start_server(config, command, devices, loop)) as server:
             _follow(server, show)
 

@@ -1,6 +1,7 @@
 """Get the vLLM servers for a run: visit those that are there, or start one and see that it ends with us."""
 
 import logging
+import os
 import shutil
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -40,7 +41,10 @@ def connect(run: Run, devices: DevicePlan, output: Path, loop: EventLoop, stack:
     context_length = run.longest_prompt + config.trl.max_completion_length
     folder = output.resolve() / TRANSFER_FOLDER
     shutil.rmtree(folder, ignore_errors=True)  # A killed run may have left it.
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    # Through the open folder, since by then its path may lead to another run's.
+    handle = os.open(output, os.O_RDONLY)
+    stack.callback(os.close, handle)
+    stack.callback(shutil.rmtree, TRANSFER_FOLDER, ignore_errors=True, dir_fd=handle)
 
     servers: list[Server] = []
     for record in find_servers(spec):

@@ -15,7 +15,7 @@ from rlcli.commands.prepare import Run, prepare
 from rlcli.config import resolve
 from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
-from rlcli.config.specs import ReportSpec, Schedule
+from rlcli.config.specs import OutputSpec, ReportSpec, Schedule
 from rlcli.models.policy import Policy
 from rlcli.parallel.world import World, join_world
 from rlcli.planning.plan import DevicePlan
@@ -25,17 +25,22 @@ from rlcli.reporting.reporter import Reporter
 from rlcli.reporting.terminal import showing_notes
 from rlcli.rollout.stream import Stream
 from rlcli.storage import run_folder
-from rlcli.storage.checkpoints import Checkpointer, report_changes, set_aside_later
+from rlcli.storage.checkpoints import Checkpointer, report_changes, report_replaced_inputs
+from rlcli.storage.claim import Claim
 from rlcli.storage.export import Exporter
+from rlcli.storage.fingerprints import fingerprint_inputs
 from rlcli.system import interrupts
 from rlcli.system.errors import Problems
+from rlcli.system.scratch import clear_abandoned
+from rlcli.system.secrets import remember_keys
+from rlcli.system.streams import surviving_lost_output
 from rlcli.trainer import Trainer
 
 
 def run_process(config: Config) -> None:
     """Play this process's part in a run."""
     layout = make_layout(config, int(os.environ.get("WORLD_SIZE", "1")))
-    with interrupts.handling(), join_world(layout, config.ddp_timeout) as world:
+    with interrupts.handling(), surviving_lost_output(), join_world(layout, config.ddp_timeout) as world:
         if world.is_leader:
             with open_trainer(config, world) as trainer:
                 trainer.run()
@@ -53,8 +58,10 @@ def open_trainer(
 ) -> Iterator[Trainer]:
     """Build the leader's trainer, and release all that it holds afterwards."""
     world, console = world or World(), Console()
+    remember_keys(config.as_written())
+    clear_abandoned()
     with showing_notes(console), without_library_bars(console), ExitStack() as stack:
-        run, devices = _checked_run(config, world, stack)
+        run, devices, claim = _checked_run(config, world, stack)
         config, schedule, checkpoint = run.config, run.schedule, run.checkpoint
         assert schedule
         output, report, credit = resolve.output_spec(config), resolve.report_spec(config), resolve.credit_spec(config)
@@ -72,7 +79,9 @@ def open_trainer(
         sampler.sync(version=0)  # vLLM's noise floor comes from weights that no sync can have got wrong.
         base_vocabulary = run.model_config.get_text_config().vocab_size
         exporter = Exporter(output, engine.policy, run.renderer.tokenizer, run.decoder.end_ids, base_vocabulary)
-        fingerprint = run.training.fingerprint
+        functions = resolve.rewards_spec(config).functions + resolve.tools_spec(config).functions
+        inputs = fingerprint_inputs(run.model, functions)  # After loading, which may have downloaded the weights.
+        origins = report.settings, run.training.fingerprint, run.started_at, inputs
         trainer = Trainer(
             schedule=schedule,
             credit=credit,
@@ -80,34 +89,40 @@ def open_trainer(
             stream=Stream(run.training, run.evaluation, runner, resolve.stream_spec(config), credit, schedule),
             learner=engine.learner,
             reporter=Reporter(output.folder, display, report, schedule),
-            checkpointer=Checkpointer(output, engine.tensors, exporter, report.settings, fingerprint, run.started_at),
+            checkpointer=Checkpointer(output, engine.tensors, exporter, *origins),
             exporter=exporter,
+            claim=claim,
         )
 
-        # The folder is touched only now that nothing more can keep the run from starting.
-        resumed_step = None
         if checkpoint:
+            report_replaced_inputs(checkpoint, inputs)
             trainer.restore(checkpoint)
-            if run_folder.holds(output.folder, checkpoint.path):
-                resumed_step = checkpoint.step
-                set_aside_later(output.folder, resumed_step)
-        run_folder.start_run(output.folder, config.as_written(), resumed_step)
+        claim.check()
+        _take_over_folder(run, output)  # Only now can nothing more keep the run from starting.
         display.say(_describe(run, schedule, report, engine.learner.policy))
         with trainer.reporter.started():
             yield trainer
 
 
-def _checked_run(config: Config, world: World, stack: ExitStack) -> tuple[Run, DevicePlan]:
+def _take_over_folder(run: Run, output: OutputSpec) -> None:
+    settings, checkpoint = run.config.as_written(), run.checkpoint
+    if checkpoint and run_folder.holds(output.folder, checkpoint.path):
+        run_folder.resume_run(output, settings, run.started_at, checkpoint.step)
+    else:
+        run_folder.start_run(output, settings, run.started_at, checkpoint.path if checkpoint else None)
+
+
+def _checked_run(config: Config, world: World, stack: ExitStack) -> tuple[Run, DevicePlan, Claim]:
     """The checks of `rlcli validate`, with one error for all that they find, and then the plan for the devices."""
     problems = Problems(config._origin.locate)
     with problems.collecting():
-        stack.enter_context(run_folder.claim_folder(resolve.output_spec(config)))
+        claim = stack.enter_context(run_folder.claim_folder(resolve.output_spec(config)))
     run = prepare(config, world.layout, problems, here=problems)
     problems.raise_any()
     assert run and run.schedule
     devices = plan_here(run, world)
     config = as_used(run.config, run.schedule, devices)
-    return replace(run, config=config, model=resolve.model_spec(config)), devices
+    return replace(run, config=config, model=resolve.model_spec(config)), devices, claim
 
 
 def _may_run_out_of_memory(devices: DevicePlan, policy: Policy) -> bool:

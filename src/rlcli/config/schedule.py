@@ -79,6 +79,7 @@ def make_schedule(config: Config, rows: int, data_parallel_size: int = 1) -> Sch
         print_interval=_interval(config.logging_steps, steps),
         save_interval=None if config.save_strategy == "no" else _interval(save_steps, steps),
         save_first_step=config.save_first_step,
+        save_minutes=0 if config.save_strategy == "no" else config.save_minutes,
         eval_on_start=config.eval_on_start,
     )
 

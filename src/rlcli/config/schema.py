@@ -173,6 +173,8 @@ class Config(Section):
     """When to write a checkpoint, unless `save_steps` says. The last step gets one too, except with `no`."""
     save_steps: Positive | None = None
     """Write a checkpoint every this many steps, or every this share of the run (below 1)."""
+    save_minutes: NonNegative = 20.0
+    """Also write a checkpoint when this long has passed since the last. 0 or `save_strategy: no` turns it off."""
     saves_per_epoch: Count | None = None
     """Another way to give `save_steps`."""
     save_first_step: bool = False

@@ -274,6 +274,7 @@ class Schedule:
     print_interval: int
     save_interval: int | None
     save_first_step: bool
+    save_minutes: float = 0
 
     def evaluates_after(self, step: int) -> bool:
         if step == 0:
@@ -283,6 +284,9 @@ class Schedule:
     def saves_after(self, step: int) -> bool:
         is_due = self.save_interval is not None and (step % self.save_interval == 0 or step == self.steps)
         return is_due or (step == 1 and self.save_first_step)
+
+    def is_save_overdue(self, seconds_since_last: float) -> bool:
+        return 0 < 60 * self.save_minutes <= seconds_since_last
 
     def prints(self, step: int) -> bool:
         return step % self.print_interval == 0 or step in (1, self.steps)

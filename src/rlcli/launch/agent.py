@@ -1,15 +1,21 @@
 """torchrun, without its own report of a failure: the launcher gives the worker's."""
 
 import logging
+import signal
 import sys
 
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.run import parse_args, run
+from rlcli.system.interrupts import STOP_SIGNALS
 
 if __name__ == "__main__":
+    # When a scheduler signals every process, torchrun would die or kill its workers while they save. So it gets no
+    # signal, and ends when they do. This comes before torch starts any thread, as threads inherit the mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args, run
+
     logging.disable(logging.CRITICAL)
     try:
         run(parse_args(sys.argv[1:]))
-    except (ChildFailedError, SignalException):
+    except ChildFailedError:
         sys.exit(1)

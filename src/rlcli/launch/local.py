@@ -5,8 +5,6 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import psutil
 
@@ -15,6 +13,7 @@ from rlcli.config.schema import Config
 from rlcli.launch.mailbox import Mailbox, crash_error
 from rlcli.system import interrupts, network
 from rlcli.system.errors import RunError, UserError
+from rlcli.system.scratch import scratch_folder
 from rlcli.system.watchdog import WatchedProcess
 
 POLL_SECONDS = 0.1
@@ -54,8 +53,8 @@ def launch(config: Config, processes: int, nodes: Nodes) -> None:
     make_layout(config, processes)
     nodes.check(processes)
     local_processes = processes // nodes.count
-    with interrupts.handling(), TemporaryDirectory(prefix="rlcli-") as folder:
-        mailbox = Mailbox(Path(folder))
+    with interrupts.handling(), scratch_folder() as folder:
+        mailbox = Mailbox(folder)
         mailbox.put_job(config)
         flags = [
             f"--nnodes={nodes.count}",
@@ -93,7 +92,10 @@ def _wait(torchrun: WatchedProcess, mailbox: Mailbox, processes: int) -> None:
     while True:
         # In this order, so that a process that reports and then exits is never taken for one that vanished.
         status = torchrun.exit_code
-        dead = {rank for rank, pid in mailbox.pids().items() if not _is_running(pid)}
+        pids = mailbox.pids()
+        dead = {rank for rank, pid in pids.items() if not _is_running(pid)}
+        if len(pids) == processes:
+            mailbox.remove_job()
         endings = mailbox.endings()
         if crashed := dead - {ending.rank for ending in endings}:  # This is the cause of any error of the others.
             raise crash_error(min(crashed))

@@ -42,6 +42,10 @@ class Mailbox:
         [(config, server)] = self._get("job")
         return config, server
 
+    def remove_job(self) -> None:
+        """For when every worker has started, and so has read it. The config may hold keys."""
+        (self.folder / "job").unlink(missing_ok=True)
+
     def put_start(self, rank: int) -> None:
         self._put(f"start-{rank}", (rank, os.getpid()))
 

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import re
+import signal
 import sys
 import time
 import traceback
@@ -13,6 +14,7 @@ from rlcli.sampling.vllm import registry
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, ServerLost, UserError
 from rlcli.system.secrets import hide_in_text
+from rlcli.system.streams import surviving_lost_output
 
 WAIT_TO_BE_STOPPED_SECONDS = 60
 LOST_CONNECTION = re.compile(r"gloo.*Connection (closed|reset) by peer", re.DOTALL)
@@ -20,8 +22,8 @@ LOST_CONNECTION = re.compile(r"gloo.*Connection (closed|reset) by peer", re.DOTA
 
 def main(mailbox: Mailbox, rank: int) -> None:
     faulthandler.enable()
-    with interrupts.handling():
-        mailbox.put_start(rank)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts.STOP_SIGNALS)  # `agent.py` has blocked them.
+    with interrupts.handling(), surviving_lost_output():
         error = _run_job(mailbox, rank)
         mailbox.put_ending(rank, error)
     if error:
@@ -33,6 +35,7 @@ def main(mailbox: Mailbox, rank: int) -> None:
 def _run_job(mailbox: Mailbox, rank: int) -> BaseException | None:
     try:
         config, server = mailbox.job()
+        mailbox.put_start(rank)
         if server:
             from rlcli.commands.serve import serve
 

@@ -49,6 +49,7 @@ class World:
         self.mesh: DeviceMesh | None = None
         self.context_group: dist.ProcessGroup | None = None
         self.control_group: Any = None
+        self.is_in_step = True  # False once a mirrored call has failed, which may have left the others anywhere.
         self._mirrored: list[object] = []
         if self.size > 1:
             self.rank = dist.get_rank()
@@ -139,7 +140,12 @@ class _Mirror:
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         with interrupts.deferred():  # Leaving halfway would strand the followers in a collective.
             self._world.share((self._index, method, arguments, options))
-            return getattr(self._target, method)(*arguments, **options)
+            try:
+                return getattr(self._target, method)(*arguments, **options)
+            except Exception as error:
+                # The leader writes files only after the call's collectives, so failing at that strands nobody.
+                self._world.is_in_step &= isinstance(error, OSError)
+                raise
 
     def _iterate(self, method: str, *arguments: Any, **options: Any) -> Iterator[Any]:
         with interrupts.deferred():

@@ -1,5 +1,6 @@
 """A run's logs: writing their rows, and reading them back. docs/output.md describes the fields."""
 
+import errno
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,12 +14,14 @@ from safetensors import SafetensorError
 
 from rlcli.reporting.metrics import reward_means
 from rlcli.system.errors import RunError
-from rlcli.system.secrets import hide_in_text
+from rlcli.system.secrets import Secrets
 from rlcli.types import Batch
 
 METRICS, ROLLOUTS, EVALUATIONS = "metrics.jsonl", "rollouts.jsonl", "eval.jsonl"
 RESOLVED_CONFIG, REPORT = "config.resolved.yaml", "report.html"
 TENSORBOARD_EVENTS, WANDB_RUN_ID = "runs/events.out.tfevents.*.rlcli", "wandb/rlcli-run-id"
+
+HIDDEN_ID = -1
 
 Row = dict[str, Any]
 
@@ -28,13 +31,34 @@ def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write to {folder}: {error}. Free some space, or change `output_dir`.") from None
+        advice = "Free some space, or change `output_dir`."
+        if isinstance(error, FileNotFoundError):
+            advice = "Was the folder moved or deleted during the run?"
+        elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            advice = "Check its permissions, or change `output_dir`."
+        raise RunError(f"Cannot write to {folder}: {error}. {advice}") from None
 
 
 def append_rows(log: Path, rows: Iterable[Row]) -> None:
-    lines = "".join(json.dumps(_as_json(row), default=str) + "\n" for row in rows)
+    secrets = Secrets.known()
+    lines = "".join(_line(row, secrets) + "\n" for row in rows)
     with writing_to(log.parent), log.open("a", encoding="utf-8") as file:
         file.write(lines)
+
+
+def _line(row: Row, secrets: Secrets) -> str:
+    line = json.dumps(_as_json(row), default=str)
+    if secrets.has_key_in_json(line):  # Searching the finished line is much quicker than visiting each value.
+        return json.dumps(_without_ids(secrets.without_keys(json.loads(line))))
+    return line
+
+
+def _without_ids(row: Row) -> Row:
+    """The token ids of a rollout would spell the key that was taken out of its text."""
+    for sequence in (row, *row.get("sequences", [])):
+        for name in sequence.keys() & {"prompt_ids", "completion_ids"}:
+            sequence[name] = [HIDDEN_ID] * len(sequence[name])
+    return row
 
 
 def _as_json(value: Any) -> Any:
@@ -49,8 +73,9 @@ def _as_json(value: Any) -> Any:
 
 
 def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
+    secrets = Secrets.known()
     for number, group in enumerate(batch.groups):
-        dataset = hide_in_text(group.task.dataset)
+        dataset = secrets.without_any(group.task.dataset)
         for episode in group.episodes:
             first = episode.sequences[0]
             row = {
@@ -75,7 +100,7 @@ def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
                     for sequence in episode.sequences
                 ]
             if episode.extra:
-                row["extra"] = episode.extra
+                row["extra"] = secrets.without_any(episode.extra)
             yield row
 
 

@@ -1,6 +1,7 @@
 """The result's README.md. It may be pushed to the Hub, so it holds no local path and no prompt."""
 
 import html
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import yaml
 
 from rlcli.config.specs import ReportSpec
 from rlcli.reporting.logs import History, Row, mean_of
+from rlcli.system.secrets import Secrets
 
 CARD = "README.md"
 MARK = "<!-- Written by rlcli, which replaces this file only while this line is in it. -->"
@@ -15,10 +17,14 @@ SETTINGS = {"rl", "adapter", "prompts_per_step", "max_steps", "learning_rate", "
 TRL_SETTINGS = {"reward_weights", "num_generations", "max_completion_length", "temperature", "loss_type", "beta"}
 
 
+def is_model_card(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink() and MARK.encode() in path.read_bytes()
+
+
 def write_model_card(folder: Path, spec: ReportSpec, history: History) -> bool:
     """A README.md of the user's own is left alone."""
     card = folder / CARD
-    if card.exists() and MARK.encode() not in card.read_bytes():
+    if os.path.lexists(card) and not is_model_card(card):
         return False
     library, kind, shown = "transformers", "A fine-tune of", SETTINGS
     if spec.adapter:
@@ -57,4 +63,4 @@ def _results(history: History) -> str:
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"[|\[\]*`\\]", r"\\\g<0>", html.escape(" ".join(text.split())))
+    return re.sub(r"[|\[\]*`\\]", r"\\\g<0>", html.escape(" ".join(Secrets.known().without_keys(text).split())))

@@ -10,6 +10,7 @@ from uuid import uuid4
 from rlcli.config.specs import ReportSpec
 from rlcli.reporting.logs import TENSORBOARD_EVENTS, WANDB_RUN_ID, History, Row, is_number
 from rlcli.system.errors import first_line
+from rlcli.system.secrets import Secrets
 
 log = logging.getLogger(__name__)
 
@@ -100,4 +101,5 @@ class Trackers:
 
 
 def _scalars(section: Section, row: Row) -> dict[str, float]:
+    row = Secrets.known().without_keys(row)  # Rewards choose some of the names.
     return {f"{section}/{name}": value for name, value in row.items() if name != "step" and is_number(value)}

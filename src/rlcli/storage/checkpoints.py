@@ -3,9 +3,7 @@
 import json
 import logging
 import os
-import re
 import shutil
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,7 +14,10 @@ from typing import Any, Protocol
 from safetensors import SafetensorError
 
 from rlcli.config.specs import OutputSpec
+from rlcli.reporting.logs import writing_to
+from rlcli.storage.checkpoint_folders import STATE_FILE, crc32, draft_of, is_own, numbered, prune
 from rlcli.storage.export import Exporter
+from rlcli.storage.ownership import apply_umask, set_aside
 from rlcli.storage.stored_groups import from_format_1
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, UserError, first_line
@@ -24,7 +25,7 @@ from rlcli.system.errors import RunError, UserError, first_line
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-STATE_FILE, LOOP_FILE = "state.json", "loop.json"
+LOOP_FILE = "loop.json"
 
 # Settings that say where and how a run is carried out, and not what it learns.
 PRACTICAL = (
@@ -51,6 +52,7 @@ class Checkpoint:
     started_at: datetime  # A chat template that writes the date gets this one for the whole run.
     stream: dict[str, Any]
     beta: float | None
+    input_fingerprints: dict[str, str]  # Of code and weights. Older checkpoints have none.
 
     def has_state_of(self, optimizer: str) -> bool:
         stored: str = self.config["optimizer"]
@@ -71,23 +73,26 @@ class Checkpointer:
     settings: dict[str, Any]
     data_fingerprint: str
     started_at: datetime
+    input_fingerprints: dict[str, str]
 
-    def save(self, step: int, stream: dict[str, Any], beta: float) -> Path:
+    def save(self, folder: Path, step: int, stream: dict[str, Any], beta: float) -> Path:
         """The checkpoint is written under a hidden name, and renamed once all of it is on the disk."""
-        folder = self.output.folder
-        path, draft = folder / f"checkpoint-{step}", folder / f".checkpoint-{step}.partial"
-        if path.exists():
+        path, started_at = folder / f"checkpoint-{step}", self.started_at.isoformat()
+        if is_own(path, started_at):
             return path
+        draft = draft_of(path)
         progress = {
             "step": step,
             "data_position": stream["position"],
             "data_fingerprint": self.data_fingerprint,
             "has_optimizer": not self.output.save_only_model,
             "config": self.settings,
-            "started_at": self.started_at.isoformat(),
+            "started_at": started_at,
+            "input_fingerprints": self.input_fingerprints,
         }
         with interrupts.deferred():
             try:
+                shutil.rmtree(draft, ignore_errors=True)  # An attempt that failed may have left it.
                 draft.mkdir()
                 if failure := self.tensors.save(draft, with_optimizer=not self.output.save_only_model):
                     raise OSError(failure)
@@ -102,7 +107,8 @@ class Checkpointer:
                     f"Cannot write {path}: {first_line(error)}. The disk had {free / 1e6:,.0f} MB left. Earlier "
                     "checkpoints are untouched: free some space, then run the same command with --resume."
                 ) from None
-            _prune(folder, self.output.save_total_limit)
+            with writing_to(folder):
+                prune(folder, started_at, self.output.save_total_limit)
         return path
 
     def load_tensors(self, checkpoint: Checkpoint) -> None:
@@ -113,9 +119,12 @@ def _publish(draft: Path, path: Path, progress: dict[str, Any]) -> None:
     checksums = _checksums(draft, sorted(file.name for file in draft.iterdir()))
     state = {"format": FORMAT, "progress": progress, "checksums": checksums}
     (draft / STATE_FILE).write_text(json.dumps(state, indent=2), encoding="utf-8")
+    apply_umask(draft)
     # The logs are flushed too, as a checkpoint must not get ahead of them.
-    for written in [*draft.iterdir(), draft, *draft.parent.glob("*.jsonl")]:
+    for written in [*draft.iterdir(), draft, *filter(Path.is_file, draft.parent.glob("*.jsonl"))]:
         _flush(written)
+    if os.path.lexists(path):
+        set_aside(path)
     draft.rename(path)
     _flush(path.parent)
 
@@ -129,28 +138,8 @@ def _flush(path: Path) -> None:
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    def crc32(name: str) -> int:
-        checksum = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(2**24):
-                checksum = zlib.crc32(block, checksum)
-        return checksum
-
     with ThreadPoolExecutor(8) as threads:
-        return dict(zip(names, threads.map(crc32, names), strict=True))
-
-
-def _prune(folder: Path, keep: int) -> None:
-    """A `keep` of 0 keeps all."""
-    for _, path in numbered(folder)[:-keep]:
-        # Renamed first, so that a kill meanwhile leaves no half of it under its name.
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")), ignore_errors=True)
-
-
-def numbered(folder: Path) -> list[tuple[int, Path]]:
-    """The checkpoints in a run's folder with their steps, oldest first."""
-    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted((int(path.name.removeprefix("checkpoint-")), path) for path in paths)
+        return dict(zip(names, threads.map(crc32, [folder / name for name in names]), strict=True))
 
 
 def find_checkpoint(output: OutputSpec) -> Checkpoint | None:
@@ -169,11 +158,15 @@ def find_checkpoint(output: OutputSpec) -> Checkpoint | None:
 
 def _newest_whole(folder: Path) -> Checkpoint | None:
     found = numbered(folder)
-    for _, path in reversed(found):
+    for step, path in reversed(found):
         try:
-            return open_checkpoint(path)
+            checkpoint = open_checkpoint(path)
         except DamagedCheckpoint as damage:
             log.warning(str(damage))
+            continue
+        if checkpoint.step == step:
+            return checkpoint
+        log.warning(f"{path} holds step {checkpoint.step}, so it is passed over. `resume_from_checkpoint` can name it.")
     if found:
         raise UserError(f"No checkpoint in {folder} is whole. Choose another `output_dir`, or start anew.")
     return None
@@ -203,6 +196,7 @@ def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
     else:
         stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
     fields = {name: progress[name] for name in ("step", "config", "data_fingerprint", "has_optimizer")}
+    fields["input_fingerprints"] = progress.get("input_fingerprints", {})
     return Checkpoint(path, **fields, started_at=started_at, stream=stream, beta=loop["beta"])
 
 
@@ -224,20 +218,15 @@ def report_changes(checkpoint: Checkpoint, settings: dict[str, Any], data_finger
         log.warning("The checkpoint has no state for this optimiser, which starts anew.")
 
 
+def report_replaced_inputs(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> None:
+    before = checkpoint.input_fingerprints
+    if replaced := [name for name, now in fingerprints.items() if before.get(name, now) != now]:
+        log.warning(f"Changed since the checkpoint: {', '.join(replaced)}. The run goes on with what is there now.")
+
+
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         if isinstance(value, dict) and not key.endswith("kwargs"):
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
-
-
-def set_aside_later(folder: Path, step: int) -> None:
-    """Checkpoints beyond the step that a run resumes from belong to another history, but are not ours to delete."""
-    for number, path in numbered(folder):
-        if number > step:
-            name = f"superseded-{path.name}"
-            while path.with_name(name).exists():
-                name += "_"
-            path.rename(path.with_name(name))
-            log.info(f"Moved {path.name} to {name}.")

@@ -3,8 +3,8 @@
 import copy
 import logging
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Collection
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from rlcli.config.specs import OutputSpec
 from rlcli.models.weights import GatheredPolicy, save_shards
 from rlcli.reporting.logs import writing_to
+from rlcli.storage.ownership import install_model
 from rlcli.system.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -38,14 +39,10 @@ class Exporter:
 
     def save(self) -> list[str]:
         """Write the adapter, or the whole model, and return the names of its files. None appears half written."""
-        folder = self.output.folder
-        with self._draft(folder, merged=not self.has_adapter) as draft:
-            return [file.replace(folder / file.name).name for file in sorted(draft.iterdir())]
+        return self._save(self.output.folder, merged=not self.has_adapter)
 
     def save_merged(self, target: Path) -> None:
-        with self._draft(target.parent, merged=True) as draft:
-            shutil.rmtree(target, ignore_errors=True)
-            draft.rename(target)
+        self._save(target, merged=True)
 
     def push_to_hub(self, files: list[str]) -> None:
         """Only the model's files go: logs hold the user's data."""
@@ -63,19 +60,19 @@ class Exporter:
             ) from None
         log.info(f"Pushed the result to `{repository}` on the Hub.")
 
-    @contextmanager
-    def _draft(self, folder: Path, merged: bool) -> Iterator[Path]:
+    def _save(self, folder: Path, merged: bool) -> list[str]:
         draft = folder / ".model.partial"
         shutil.rmtree(draft, ignore_errors=True)
         try:
             with writing_to(folder):
+                draft.mkdir(parents=True)
                 if merged:
                     self._save_model(draft)
                 else:
                     self.save_adapter(draft)
                 self.tokenizer.save_pretrained(draft)
                 (draft / "README.md").unlink(missing_ok=True)  # peft writes an empty card.
-                yield draft
+                return install_model(draft, folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 

@@ -8,21 +8,26 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from rlcli.system.secrets import Secrets
 from rlcli.types import Completion, Episode, Group, ModelInput, Turn
 
 Record = dict[str, Any]
 
 
 def group_record(group: Group) -> Record:
+    """Token ids would spell a key that the model has read, so such a group is left to be sampled again."""
+    episodes, secrets = group.episodes, Secrets.known()
+    if secrets.has_key([group.task.prompt, *([episode.text, episode.messages] for episode in episodes)]):
+        episodes = []
     return {
         "number": group.number,
         "steps_done": group.steps_done,
-        "observations": group.observations if group.is_scored else {},
-        "episodes": [_episode_record(episode, group.is_scored) for episode in group.episodes],
+        "observations": secrets.without_keys(group.observations) if episodes and group.is_scored else {},
+        "episodes": [_episode_record(episode, group.is_scored, secrets) for episode in episodes],
     }
 
 
-def _episode_record(episode: Episode, is_scored: bool) -> Record:
+def _episode_record(episode: Episode, is_scored: bool, secrets: Secrets) -> Record:
     """A group that is only partly scored is stored as unscored."""
     turns = [
         {
@@ -42,7 +47,7 @@ def _episode_record(episode: Episode, is_scored: bool) -> Record:
         "messages": episode.messages,
         "observations": episode.observations,
         "rewards": episode.rewards if is_scored else {},
-        "extra": episode.extra if is_scored else {},
+        "extra": secrets.without_any(episode.extra) if is_scored else {},
     }
 
 

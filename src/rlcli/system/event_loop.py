@@ -8,6 +8,7 @@ signals. A coroutine hands such work over with `on_main_thread`, and the main th
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -15,15 +16,41 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 CLOSING_SECONDS = 30
+TICK_SECONDS, LONGEST_TICK_SECONDS = 0.1, 0.25
+
+
+class _LoopThatSkipsSuspension(asyncio.SelectorEventLoop):
+    """Its clock stands still while the job is suspended, so that time counts towards no timeout on this loop.
+
+    The clock is wound up at each tick, and runs on only a little beyond the time at which the next is due.
+    """
+
+    def __init__(self) -> None:
+        self._last_tick = time.monotonic(), 0.0  # By the system's clock and by ours, in one value for other threads.
+        super().__init__()
+        self.call_soon(self._tick)
+
+    def time(self) -> float:
+        system, ours = self._last_tick
+        return ours + min(time.monotonic() - system, LONGEST_TICK_SECONDS)
+
+    def _tick(self) -> None:
+        ours = self.time()
+        self._last_tick = time.monotonic(), ours
+        self.call_later(TICK_SECONDS, self._tick)
 
 
 class EventLoop:
     def __init__(self) -> None:
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._runner = asyncio.Runner(loop_factory=_LoopThatSkipsSuspension)
         self._loop = self._runner.get_loop()
         self._main_thread_jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run_until_closed, daemon=True)
         self._thread.start()
+
+    def time(self) -> float:
+        """Seconds for which this process has been running and not suspended. Deadlines go by this."""
+        return self._loop.time()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

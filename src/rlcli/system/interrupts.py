@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as an exception that arrives only where it is safe to stop."""
+"""Ctrl-C, a hang-up and the signals of schedulers, as an exception that arrives only where it is safe to stop."""
 
 import signal
 import threading
@@ -8,6 +8,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
+# Each of these would otherwise end a process on the spot.
+STOP_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
+)
 DOUBLE_DELIVERY_SECONDS = 1  # Wrappers such as make pass on a Ctrl-C that we also get from the terminal.
 
 
@@ -15,6 +20,10 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.number = number
+
+
+class StopAtOnce(KeyboardInterrupt):
+    """A second Ctrl-C, which does not wait for a checkpoint."""
 
 
 @dataclass
@@ -35,7 +44,7 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         _state.first_arrival, _state.pending = time.monotonic(), number
         _raise_pending()
     elif number == signal.SIGINT and time.monotonic() > _state.first_arrival + DOUBLE_DELIVERY_SECONDS:
-        raise KeyboardInterrupt  # A second Ctrl-C stops at once. Schedulers repeat SIGTERM, so that does not.
+        raise StopAtOnce  # Schedulers repeat their signals, so only Ctrl-C counts twice.
 
 
 def _raise_pending() -> None:
@@ -50,7 +59,7 @@ def handling() -> Iterator[None]:
     if _state.is_handling or threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS if _is_ours_to_handle(number)}
     _state.is_handling = True
     try:
         yield
@@ -58,6 +67,11 @@ def handling() -> Iterator[None]:
         _state.is_handling, _state.pending, _state.first_arrival = False, None, None
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def _is_ours_to_handle(number: int) -> bool:
+    """`nohup` ignores SIGHUP so that the run goes on, and a program that calls us may have its own use for SIGUSR1."""
+    return number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) == signal.SIG_DFL
 
 
 def deferred() -> AbstractContextManager[None]:

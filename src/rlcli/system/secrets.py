@@ -1,8 +1,16 @@
-"""Keep credentials out of everything that rlcli prints or writes."""
+"""Keep credentials out of everything that rlcli prints or writes.
 
+A secret is known by its name, in the environment or the config. Most are *keys*, which no text holds by chance, so
+they are taken out of everything. A weak password such as `postgres` is also a word, and text for or by the model keeps
+it: hiding it there would change what is learned, and the gaps would give it away.
+"""
+
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -19,27 +27,116 @@ _CREDENTIAL = re.compile(
 _MAYBE_CREDENTIAL = re.compile(r"secret|passw(or)?d|credential|authorization|(^|[-_])token$", re.IGNORECASE)
 _LONG_WORD = re.compile(r"(Bearer )?\S{16,}|(?=.*\d)(?=.*[a-zA-Z])\S{8,}")
 # These are mostly settings, such as `answer_key`, so the value must look like a key.
-_SELDOM_CREDENTIAL = re.compile(r"key$|auth|bearer|token", re.IGNORECASE)
+_SELDOM_CREDENTIAL = re.compile(r"key$|auth|bearer|token(?!i[sz])", re.IGNORECASE)
 _KEY = re.compile(r"(Bearer )?(?=.*\d)[\w.+=-]{16,}")
+# Providers' keys are known by their form, under any name.
+_ISSUED_KEY = re.compile(
+    r"\b(?:(?:sk-|xai-|gsk_|xox[abps]-|glpat-|github_pat_)(?=[\w-]*\d)(?=[\w-]*[A-Z]|[\w-]*[0-9a-f]{16})[\w-]{16,}"
+    r"|sk-(?:proj|ant)-[\w-]{16,}|(?:hf|gh[opsu])_[A-Za-z0-9]{30,}|AKIA[A-Z0-9]{16}|AIza[\w-]{35})"
+)
+_KEY_VARIABLE = re.compile(r"(key|auth)$", re.IGNORECASE)
 
 _MARKER = re.compile(r"\s*[<\[].*[>\]]\s*")  # Such as `</answer>` or `[PAD]`.
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_URL_TOKEN = re.compile(r"([?&][\w-]*(?:token|sig|signature|key|credential)=)[^&\s`'\"]+", re.IGNORECASE)
+_URL_PARAMETER = re.compile(r"([?&])([\w-]*(?:token|sig|signature|key|credential))=([^&\s`'\"]+)", re.IGNORECASE)
+_SIGNING_PARAMETER = re.compile(r"key|sig|.*signature", re.IGNORECASE)
 
 
-def hide_known_values(text: str, others: Iterable[str] = ()) -> str:
-    """Hide the values of environment variables such as HF_TOKEN, and any others that are known to be secret."""
-    in_environment = [value for name, value in os.environ.items() if _may_be_credential(name)]
-    for value in (*in_environment, *others):
-        if len(value) >= SHORTEST_SECRET:
-            text = text.replace(value, HIDDEN)
+_keys_in_settings: set[str] = set()  # Global, as the environment is.
+
+
+def remember_keys(settings: Any) -> None:
+    """From now on, hide the keys in these settings wherever else they turn up."""
+    _keys_in_settings.update(filter(_is_key, secret_values(settings)))
+
+
+@dataclass(frozen=True)
+class Secrets:
+    """The values that are known to be secret. Making this reads the environment, so keep it for a batch of rows."""
+
+    values: tuple[str, ...]  # Longest first, as one may hold another.
+
+    @classmethod
+    def known(cls) -> "Secrets":
+        return cls.in_environment_and(_keys_in_settings)
+
+    @classmethod
+    def in_environment_and(cls, others: Iterable[str]) -> "Secrets":
+        values = {*others, *(secret for variable in os.environ.items() for secret in _in_variable(*variable))}
+        values = {value for value in values if len(value) >= SHORTEST_SECRET}
+        values |= {json.dumps(value)[1:-1] for value in values}  # As JSON, and mostly Python, would quote them.
+        return cls(tuple(sorted(values, key=len, reverse=True)))
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(filter(_is_key, self.values))
+
+    def has_key(self, data: Any) -> bool:
+        return bool(self.keys) and self.has_key_in_json(json.dumps(data, default=str, skipkeys=True))
+
+    def has_key_in_json(self, text: str) -> bool:
+        return any(key in text for key in self.keys)
+
+    def without_keys(self, data: Any) -> Any:
+        return _with_each_text(data, lambda text: _replaced(text, self.keys))
+
+    def without_any(self, data: Any) -> Any:
+        """Also hides weak passwords and whatever looks like a credential, so it is not for what a model reads."""
+        return _with_each_text(data, self._without_any)
+
+    def _without_any(self, text: str) -> str:
+        text = _ISSUED_KEY.sub(HIDDEN, _replaced(text, self.values))
+        return _URL_PARAMETER.sub(_without_credential, _URL_PASSWORD.sub(HIDDEN, text))
+
+
+def _without_credential(parameter: re.Match[str]) -> str:
+    return f"{parameter[1]}{parameter[2]}={HIDDEN}" if _is_credential(parameter) else parameter[0]
+
+
+def _is_credential(parameter: re.Match[str]) -> bool:
+    """As against `page_token=2` or `sort_key=price`."""
+    _, name, value = parameter.groups()
+    return bool(_SIGNING_PARAMETER.fullmatch(name)) or _is_secret(name, value)
+
+
+@lru_cache(maxsize=4096)
+def _in_variable(name: str, value: str) -> tuple[str, ...]:
+    found = [*_within(value)]
+    is_setting = _MARKER.fullmatch(value) and "{" not in value  # JSON, on the other hand, may hold credentials.
+    is_path = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (Path raises if it is too long)
+    is_named_so = _may_be_credential(name) or (_KEY_VARIABLE.search(name) and _KEY.fullmatch(value))
+    if is_named_so and not is_setting and not is_path:
+        found.append(value.strip().removeprefix("Bearer "))
+    return tuple(found)
+
+
+def _within(text: str) -> Iterator[str]:
+    yield from _ISSUED_KEY.findall(text)
+    yield from (login.partition(":")[2] for login in _URL_PASSWORD.findall(text))
+    yield from (parameter[3] for parameter in _URL_PARAMETER.finditer(text) if _is_credential(parameter))
+
+
+def _is_key(value: str) -> bool:
+    return len(value) >= 2 * SHORTEST_SECRET or bool(_LONG_WORD.fullmatch(value))
+
+
+def _replaced(text: str, values: Iterable[str]) -> str:
+    for value in values:
+        text = text.replace(value, HIDDEN)
     return text
 
 
+def _with_each_text(data: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(data, dict):
+        return {_with_each_text(name, change): _with_each_text(value, change) for name, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_with_each_text(item, change) for item in data]
+    return change(data) if isinstance(data, str) else data
+
+
 def hide_in_text(text: str) -> str:
-    """Also hides whatever looks like a password or a token in a URL, so it is not for text that a model reads."""
-    text = _URL_PASSWORD.sub(HIDDEN, hide_known_values(text))
-    return _URL_TOKEN.sub(rf"\1{HIDDEN}", text)
+    """For messages and settings."""
+    return str(Secrets.known().without_any(text))
 
 
 def hide_in_data(data: Any) -> Any:
@@ -55,8 +152,7 @@ def secret_values(data: Any) -> Iterator[str]:
     for path, value in _strings(data):
         if _is_secret(str(path[-1]), value):
             yield value.removeprefix("Bearer ")
-        yield from (login.partition(":")[2] for login in _URL_PASSWORD.findall(value))
-        yield from (found[0].removeprefix(found[1]) for found in _URL_TOKEN.finditer(value))
+        yield from _within(value)
 
 
 def hidden_keys(data: Any) -> Iterator[tuple[str | int, ...]]:

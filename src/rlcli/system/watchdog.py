@@ -16,7 +16,7 @@ from typing import IO
 
 import psutil
 
-STOP = signal.SIGUSR1
+STOP = signal.SIGRTMIN  # No scheduler sends this one.
 GRACE_SECONDS = 5
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -76,9 +76,11 @@ class WatchedProcess:
 def _watch(parent: int, command: Sequence[str]) -> int:
     signals: list[int] = []
     signal.signal(STOP, lambda received, _: signals.append(received))
-    # A scheduler sends SIGTERM to every process of a job. The command may need time to save, so we wait for it.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+    # A scheduler sends its signal to every process of a job. The command may need time to save, so we wait for it.
+    # These are `interrupts.STOP_SIGNALS`, which would take too long to import.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
+        if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # The command inherits `nohup`.
+            signal.signal(signal.Signals[name], lambda *_: None)
     _set_process_option(PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, so we still find them.
     # Ray kills a worker's children, which is us, and would leave the command running.
     dies_with_us = partial(_set_process_option, PR_SET_PDEATHSIG, signal.SIGKILL)

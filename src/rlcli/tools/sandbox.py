@@ -9,12 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from tempfile import TemporaryDirectory, TemporaryFile
+from pathlib import Path
+from tempfile import TemporaryFile
 
 from rlcli.system.errors import UserError
+from rlcli.system.scratch import scratch_folder
 
 FILE_BYTES = 2**23  # Of each file that the code writes, and of its output.
 SCRATCH_BYTES = 2**26
+WAITS_PER_TIMEOUT = 20
 SYSTEM_PATHS = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
 WORKING_FOLDER = "/tmp/python-tool"  # Not /tmp itself, in which Python's environment may show.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -73,13 +76,15 @@ class _Runner:
     bubblewrap: str | None
 
     def run(self, code: str) -> str:
-        with TemporaryDirectory(prefix="rlcli-", ignore_cleanup_errors=True) as scratch, TemporaryFile() as output:
+        with scratch_folder() as scratch, TemporaryFile() as program, TemporaryFile() as output:
+            program.write(str(code).encode(errors="replace"))
+            program.seek(0)
             limits = self.memory_mb * 2**20, FILE_BYTES, int(self.timeout) + 2
             command = [*self._confinement(scratch), sys.executable, "-IBuXutf8", "-c", BOOTSTRAP, *map(str, limits)]
             ending = ""
             with subprocess.Popen(
                 command,
-                stdin=subprocess.PIPE,
+                stdin=program,
                 stdout=output,
                 stderr=output,
                 cwd=scratch,
@@ -87,9 +92,8 @@ class _Runner:
                 start_new_session=True,
             ) as process:
                 try:
-                    process.communicate(str(code).encode(errors="replace"), self.timeout)
-                except subprocess.TimeoutExpired:
-                    ending = f"\nStopped after {self.timeout:g} seconds."
+                    if not self._ends_in_time(process):
+                        ending = f"\nStopped after {self.timeout:g} seconds."
                 finally:
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
@@ -98,14 +102,22 @@ class _Runner:
         ending += "\nStopped for printing too much." if len(printed) == FILE_BYTES else ""
         return (printed.decode(errors="replace") + ending).strip() or "The code printed nothing."
 
-    def _confinement(self, scratch: str) -> list[str]:
+    def _ends_in_time(self, process: subprocess.Popen[bytes]) -> bool:
+        """In many short waits, so that a suspension of the whole job uses up only one of them."""
+        for _ in range(WAITS_PER_TIMEOUT):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(self.timeout / WAITS_PER_TIMEOUT)
+                return True
+        return False
+
+    def _confinement(self, scratch: Path) -> list[str]:
         """No network, no other process, and no files but the system's, Python's and an empty folder."""
         if not self.bubblewrap:
             return []
         readable = dict.fromkeys([*SYSTEM_PATHS, sys.base_prefix, sys.prefix])
         return [
             *(self.bubblewrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
-            *(["--size", str(SCRATCH_BYTES), "--tmpfs"] if _has_sizes(self.bubblewrap) else ["--bind", scratch]),
+            *(["--size", str(SCRATCH_BYTES), "--tmpfs"] if _has_sizes(self.bubblewrap) else ["--bind", str(scratch)]),
             *("/tmp", "--dir", WORKING_FOLDER, "--chdir", WORKING_FOLDER),
             *(word for path in readable for word in ("--ro-bind-try", path, path)),
             *("--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/"),

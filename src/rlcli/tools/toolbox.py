@@ -20,7 +20,7 @@ from rlcli.config.code_paths import is_function_path
 from rlcli.config.specs import FunctionSpec, ToolsSpec
 from rlcli.system.errors import Problems, UserError, first_line, user_traceback
 from rlcli.system.event_loop import EventLoop
-from rlcli.system.secrets import hide_known_values, secret_values
+from rlcli.system.secrets import HIDDEN, Secrets, secret_values
 from rlcli.system.text import shortened
 from rlcli.workers.host import CallFailed, then
 from rlcli.workers.importing import import_callable
@@ -85,8 +85,8 @@ class ToolFunction:
 
 
 def _for_the_model(text: str, entry: FunctionSpec, limit: int) -> str:
-    """This text is trained on, so only values that are known to be secret are taken out of it."""
-    text = hide_known_values(text, secret_values(entry.kwargs or {}))
+    """A model can learn a key by heart, and its weights are a file too. This comes before the cut can split one."""
+    text = Secrets.in_environment_and(secret_values(entry.kwargs or {})).without_keys(text)
     return shortened(text, limit, marker="[...]").encode(errors="replace").decode()
 
 
@@ -107,9 +107,20 @@ class Toolbox:
         for worker in self._workers[: spec.tool_workers]:
             self._idle.put_nowait(worker)
         self._has_noted_wait = False
+        self._has_noted_key = False
 
     async def run(self, name: str, arguments: Any) -> ToolResult:
         """The name and the arguments are as the model wrote them."""
+        result = await self._result(name, arguments)
+        if HIDDEN in result.text and HIDDEN not in str(arguments) and not self._has_noted_key:
+            self._has_noted_key = True
+            log.warning(
+                f"`{name}` returned a key from the environment or its `kwargs`, and the model reads `{HIDDEN}` in its "
+                "place. Keep the key out of the result. If it is no secret, give it a name that does not say so."
+            )
+        return result
+
+    async def _result(self, name: str, arguments: Any) -> ToolResult:
         if not isinstance(arguments, dict):
             return ToolResult.error(name, 'Write a call as {"name": ..., "arguments": {...}}.')
         if name not in self._names:

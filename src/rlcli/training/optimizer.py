@@ -26,6 +26,7 @@ class Optimizer:
     def __init__(self, policy: Policy, spec: OptimizerSpec, schedule: Schedule) -> None:
         self.parameters = policy.trained_parameters()
         self.learning_rate = spec.learning_rate
+        self.updates_begun = 0  # While this stays the same, so do the weights and the optimiser's state.
         self._world = policy.world
         self._max_norm = spec.max_grad_norm
         self._skips_in_a_row = 0
@@ -45,6 +46,7 @@ class Optimizer:
         if math.isfinite(norm):
             if 0 < self._max_norm < norm:
                 torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+            self.updates_begun += 1
             self._optimizer.step()
         for parameter in self.parameters.values():
             parameter.grad = None

@@ -10,13 +10,16 @@ import faulthandler
 import inspect
 import os
 import pickle
+import selectors
 import socket
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlcli.system.errors import UserError, user_traceback
+from rlcli.system.streams import surviving_lost_output
 
 OPEN, CANCEL = "<open>", "<cancel>"
 LENGTH_BYTES = 8
@@ -52,6 +55,39 @@ def then(result: Any, finish: Callable[[Any], Any]) -> Any:
     return later() if inspect.iscoroutine(result) else finish(result)
 
 
+@contextmanager
+def _ending_forks() -> Iterator[None]:
+    """If the user's code forks, the child ends where it would come back to ours, and so never answers a request."""
+    parent, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        status = 1
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+        raise
+    finally:
+        if os.getpid() != parent:
+            os._exit(status)
+
+
+class _ParentsSelector(selectors.DefaultSelector):
+    """An `await` also leads back to our code: to the event loop, where a child would take the parent's events."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parent = os.getpid()
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if os.getpid() != self._parent:
+            os._exit(0)
+        return super().select(timeout)
+
+
+def new_loop_for_users_code() -> asyncio.AbstractEventLoop:
+    return asyncio.SelectorEventLoop(_ParentsSelector())
+
+
 class Host:
     def __init__(self) -> None:
         self._sessions: dict[int, Any] = {}
@@ -59,10 +95,11 @@ class Host:
     def handle(self, request: Request) -> Any:
         """The result, or a coroutine that gives it. A failure is returned, not raised."""
         try:
-            if request.method == OPEN:
-                self._sessions[request.session] = request.argument()
-                return None
-            result = getattr(self._sessions[request.session], request.method)(request.argument)
+            with _ending_forks():
+                if request.method == OPEN:
+                    self._sessions[request.session] = request.argument()
+                    return None
+                result = getattr(self._sessions[request.session], request.method)(request.argument)
         except (Exception, SystemExit) as error:
             return _as_failure(error)
         return _awaited(result) if inspect.iscoroutine(result) else result
@@ -70,7 +107,8 @@ class Host:
 
 async def _awaited(result: Awaitable[Any]) -> Any:
     try:
-        return await result
+        with _ending_forks():
+            return await result
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         return _as_failure(error)
 
@@ -79,8 +117,15 @@ def _as_failure(error: BaseException) -> Exception:
     return UserError(*map(str, error.args)) if isinstance(error, UserError) else CallFailed(user_traceback(error))
 
 
+def _disconnect(handle: int) -> None:
+    """A forked child that kept the connection could read requests, and would hide its parent's death."""
+    with socket.socket(socket.AF_UNIX) as unconnected:
+        os.dup2(unconnected.fileno(), handle, inheritable=False)
+
+
 def serve(connection: socket.socket) -> None:
-    host, loop = Host(), asyncio.new_event_loop()
+    os.register_at_fork(after_in_child=partial(_disconnect, connection.fileno()))
+    host, loop = Host(), new_loop_for_users_code()
     running: dict[int, asyncio.Task[None]] = {}
     reader, writer = loop.run_until_complete(asyncio.open_connection(sock=connection))
     sys.path[:] = loop.run_until_complete(receive(reader))
@@ -106,5 +151,5 @@ if __name__ == "__main__":
 
     faulthandler.enable()
     os.set_inheritable(handle := int(sys.argv[1]), False)
-    with suppress(EOFError, ConnectionError):  # The trainer has hung up.
+    with surviving_lost_output(), suppress(EOFError, ConnectionError):  # The trainer has hung up.
         this_module.serve(socket.socket(fileno=handle))

@@ -17,7 +17,7 @@ from typing import Any
 from rlcli.system.errors import UserError
 from rlcli.system.event_loop import EventLoop
 from rlcli.system.watchdog import WatchedProcess, helper_environment
-from rlcli.workers.host import CANCEL, OPEN, CallFailed, Host, Request, receive, send
+from rlcli.workers.host import CANCEL, OPEN, CallFailed, Host, Request, new_loop_for_users_code, receive, send
 
 IMPORT_SECONDS = 600
 EXIT_SECONDS = 2  # For the user's files to be flushed.
@@ -116,7 +116,7 @@ class TrainersProcess:
         self._loop = loop
         self._is_quiet = is_quiet
         self._host = Host()
-        self._own_loop = asyncio.new_event_loop()  # One for the whole run, as users' HTTP clients bind to it.
+        self._own_loop = new_loop_for_users_code()  # One for the whole run, as users' HTTP clients bind to it.
 
     async def ask(self, request: Request, timeout: float | None) -> Any:
         if request.method != OPEN:  # A function that edits its arguments must change no episode.

@@ -8,11 +8,10 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
@@ -33,6 +32,7 @@ from rlcli.launch.mailbox import Ending, Mailbox
 from rlcli.sampling.vllm.registry import ServerRecord
 from rlcli.system import network
 from rlcli.system.errors import RunError
+from rlcli.system.scratch import scratch_folder
 from rlcli.system.watchdog import WatchedProcess
 from rlcli.workers.importing import SHIPPED_CODE_VARIABLE
 
@@ -62,8 +62,8 @@ class Status:
 
 class ProcessActor:
     def __init__(self) -> None:
-        self._scratch = TemporaryDirectory(prefix="rlcli-")
-        self._mailbox = Mailbox(Path(self._scratch.name))
+        self._scratch = ExitStack()
+        self._mailbox = Mailbox(self._scratch.enter_context(scratch_folder()))
         self._console = self._mailbox.folder / "console"
         self._bytes_told = 0
         self._address: str = ray.util.get_node_ip_address()
@@ -92,6 +92,8 @@ class ProcessActor:
 
     def status(self) -> Status:
         assert self._process
+        if self._mailbox.pids():
+            self._mailbox.remove_job()
         has_exited = self._process.exit_code is not None  # Read first, or a clean exit could look like a crash.
         ending = next(iter(self._mailbox.endings()), None)
         with self._console.open("rb") as console:
@@ -109,7 +111,7 @@ class ProcessActor:
     def stop(self) -> None:
         if self._process:
             self._process.stop()
-        self._scratch.cleanup()
+        self._scratch.close()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from tempfile import NamedTemporaryFile, TemporaryDirectory
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import ray
@@ -32,6 +32,8 @@ from rlcli.sampling.vllm.registry import ServerRecord, as_environment
 from rlcli.storage.run_folder import claim_folder, is_in_use
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, ServerLost, UserError, WorkerLost, first_line
+from rlcli.system.scratch import scratch_folder
+from rlcli.system.streams import surviving_lost_output
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ def launch(config: Config, processes: int) -> None:
         raise UserError("`output_dir` is in Ray's copy of the working directory, which Ray deletes. Give a full path.")
     with claim_folder(output):  # Only to make it, and to refuse it early if it is in use.
         config = with_settings(config, {"output_dir": str(folder), "search_paths": list(map(str, config.folders))})
-    with interrupts.handling(), showing_notes(Console()), _connected(config):
+    with interrupts.handling(), surviving_lost_output(), showing_notes(Console()), _connected(config):
         gpus = ray.cluster_resources().get("GPU", 0)
         _run(_fitted_to_cluster(config, processes, gpus), processes, folder)
 
@@ -64,8 +66,8 @@ def _connected(config: Config) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with TemporaryDirectory(prefix="rlcli-") as scratch:
-            _join(pack_code(config, Path(scratch)))
+        with scratch_folder() as scratch:
+            _join(pack_code(config, scratch))
         if signal.getsignal(signal.SIGTERM) is not handler:  # Ray's would exit without a checkpoint.
             signal.signal(signal.SIGTERM, handler)
         yield

@@ -6,7 +6,6 @@ All requests run on the event loop. Only `complete` is awaited there: the other 
 import asyncio
 import resource
 import ssl
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -49,7 +48,7 @@ class VllmClient:
         self._lease = ExitStack()
         self._slots = asyncio.Semaphore(min(MAX_REQUESTS_AT_ONCE, _allow_many_open_files() // 2))
         self._token_counters: list[str] | None = None
-        self._last_look = self._last_progress = 0.0
+        self._last_look, self._last_progress = -timeout, 0.0
 
     def is_healthy(self) -> bool:
         return self.loop.run(self._is_healthy())
@@ -75,20 +74,20 @@ class VllmClient:
         headers = {} if replica is None else {REPLICA_HEADER: str(replica)}
         no_read_limit = httpx.Timeout(self.timeout, read=None)
         async with self._slots:
-            started = time.monotonic()
+            started = self.loop.time()
             sending = self._send("POST", "/v1/completions", json=body, headers=headers, timeout=no_read_limit)
             response = await _watched(sending, lambda: self._check_progress(started), self.timeout / 4)
-        self._last_progress = time.monotonic()
+        self._last_progress = self.loop.time()
         return _json(response)
 
     async def _check_progress(self, waiting_since: float) -> None:
         """Every waiting request calls this, and they share what one of them has read."""
-        if time.monotonic() - self._last_look >= self.timeout / 8:
-            self._last_look = time.monotonic()
+        if self.loop.time() - self._last_look >= self.timeout / 8:
+            self._last_look = self.loop.time()
             lines = (await self._send("GET", "/metrics")).text.splitlines()
             if (counters := [line for line in lines if "_tokens_total" in line]) != self._token_counters:
-                self._token_counters, self._last_progress = counters, time.monotonic()
-        idle = time.monotonic() - max(self._last_progress, waiting_since)
+                self._token_counters, self._last_progress = counters, self.loop.time()
+        idle = self.loop.time() - max(self._last_progress, waiting_since)
         if self._token_counters and idle >= self.timeout:
             raise ServerDown(f"vLLM at {self.url} made no token within `trl.vllm_server_timeout`")
         if idle >= TIMEOUTS_WITHOUT_COUNTERS * self.timeout:

@@ -5,7 +5,6 @@ this one watches the requests that the engine makes, and the clock.
 """
 
 import threading
-import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -63,9 +62,9 @@ class NcclTransfer:
 
     def _watch(self, outcome: Future[None]) -> None:
         seconds = self._client.timeout + self._extra_seconds
-        deadline = time.monotonic() + seconds
+        deadline = self._client.loop.time() + seconds
         while not wait([outcome], POLL_SECONDS).done and not self._routes.failure:
-            if time.monotonic() > deadline:
+            if self._client.loop.time() > deadline:
                 raise ServerDown(f"vLLM at {self._client.url} did not take its weights within {seconds:.0f} s")
         if self._routes.failure:
             raise self._routes.failure

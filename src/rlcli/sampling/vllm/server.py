@@ -36,12 +36,12 @@ class Server:
         self._timeout = timeout
 
     def wait_until_healthy(self) -> None:
-        started = last_sign_of_life = time.monotonic()
+        started = last_sign_of_life = self.client.loop.time()
         progress = None
         while not self.client.is_healthy():
             if ending := self.ending():
                 raise self.failure(f"vLLM {ending} before it was ready")
-            now = time.monotonic()
+            now = self.client.loop.time()
             before, progress = progress, self._progress()
             if progress != before:
                 last_sign_of_life = now

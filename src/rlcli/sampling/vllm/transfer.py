@@ -17,9 +17,9 @@ from rlcli.models.weights import save_shards
 from rlcli.sampling.vllm.client import RequestRefused, VllmClient
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.standalone.rlcli_gate import SIGHT_ROUTE
+from rlcli.system.scratch import SHARED_MEMORY, scratch_folder
 
 ADAPTER_PREFIX = "rlcli-"
-SHARED_MEMORY = Path("/dev/shm")
 SPARE_ROOM = 1.2
 SLOWEST_BYTES_PER_SECOND = 50e6  # A transfer gets this much time, beyond the usual timeout.
 
@@ -118,11 +118,11 @@ def _is_seen(connection: Connection, folder: Path) -> bool:
 @contextmanager
 def _removed_however_we_end(parent: Path) -> Iterator[Path]:
     """Files in shared memory would outlast a killed run. A shell removes them when its pipe from us closes."""
-    with tempfile.TemporaryDirectory(prefix="rlcli-weights-", dir=parent) as folder:
-        command = ["sh", "-c", 'read -r line; rm -rf -- "$0"', folder]
+    with scratch_folder(parent, prefix="rlcli-weights-") as folder:
+        command = ["sh", "-c", 'read -r line; rm -rf -- "$0"', str(folder)]
         cleaner = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
         try:
-            yield Path(folder)
+            yield folder
         finally:
             cleaner.kill()
             cleaner.communicate()

@@ -1,0 +1,69 @@
+"""What a run's folder says of it: which model is its result, and where it began. This imports no torch."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from rlcli.config.loading import load_config
+from rlcli.config.schema import Config
+from rlcli.reporting.logs import RESOLVED_CONFIG
+from rlcli.storage.checkpoint_folders import is_own, numbered
+from rlcli.storage.ownership import MODEL_MARKS, Record
+from rlcli.storage.run_folder import holds, last_logged_step
+from rlcli.system.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def has_result(folder: Path) -> bool:
+    """Whether the folder holds a model, and not merely that of a shorter run which has since gone on."""
+    if not any((folder / name).exists() for name in MODEL_MARKS):
+        return False
+    if Record.read(folder).started_at:  # Then any earlier result was set aside when the run went on.
+        return True
+    run = _stored_config(folder)
+    return run is None or not 0 < last_logged_step(folder) < (run.max_steps or 0)
+
+
+def newest_checkpoint(folder: Path) -> Path | None:
+    started_at = Record.read(folder).started_at
+    return next((path for _, path in reversed(numbered(folder)) if is_own(path, started_at)), None)
+
+
+def starting_checkpoint(config: Config) -> Path | None:
+    """The checkpoint of another run that this one began from, or will."""
+    folder = Path(config.output_dir).expanduser()
+    record = Record.read(folder)
+    if record.started_at:
+        return Path(record.began_from) if record.began_from else None
+    named = config.find(config.resume_from_checkpoint) if config.resume_from_checkpoint else None
+    return None if holds(folder, named) else named
+
+
+def warn_of_another_start(config: Config) -> None:
+    """The run may have had flags that this command lacks, or the config may have been edited since."""
+    if run := _stored_config(Path(config.output_dir).expanduser()):
+        then, now = _start(run), _start(config)
+        # A relative path stays the same when the whole project moves.
+        differing = [key for key in then if then[key] != now[key] and getattr(run, key) != getattr(config, key)]
+        if keys := [f"`{key}: {getattr(run, key) or 'null'}`" for key in differing]:
+            log.warning(f"The run began from another model than this config names. It had {' and '.join(keys)}.")
+
+
+def _start(config: Config) -> dict[str, object]:
+    def place(name: str | None) -> object:
+        found = config.find(name) if name else None
+        return found.resolve() if found else name
+
+    return {
+        "base_model": place(config.base_model),
+        "revision_of_model": config.revision_of_model,
+        "lora_model_dir": place(config.lora_model_dir),
+        "adapter": config.adapter == "qlora",
+    }
+
+
+def _stored_config(folder: Path) -> Config | None:
+    with suppress(UserError):
+        return load_config(folder / RESOLVED_CONFIG)
+    return None
