@@ -6,9 +6,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 QUICKSTART = Path(__file__).parents[1] / "configs/examples/quickstart.yaml"
+
+
+@contextmanager
+def busy_process():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def run(seed, flags):
@@ -26,7 +36,9 @@ def run(seed, flags):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, nargs="+", default=[42, 1, 2])
+    parser.add_argument("--beside-busy", action="store_true", help="keep another process busy meanwhile")
     arguments, flags = parser.parse_known_args()
     print("| Seed | Correctness | Brevity | Seconds |\n|---|---|---|---|")
-    for seed in arguments.seeds:
-        run(seed, flags)
+    with busy_process() if arguments.beside_busy else nullcontext():
+        for seed in arguments.seeds:
+            run(seed, flags)

@@ -110,7 +110,7 @@ class Trainer:
 
     def _save_in(self, folder: Path) -> Path:
         stream, kl_weight = self.stream.state(self.steps_done), self.learner.objective.beta
-        path = self.checkpointer.save(folder, self.steps_done, stream, kl_weight)
+        path = self.checkpointer.save(folder, self.steps_done, stream, kl_weight, self.reporter.last_good_checkpoints())
         self._saved_at = time.monotonic()
         return path
 

@@ -2,8 +2,10 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -32,18 +34,53 @@ def test_training_from_another_folder_with_flags_prints_plain_lines(project, tmp
     assert project.read("metrics")[-1]["kl"] > 0
 
 
-def test_a_terminal_gets_a_live_bar(project):
+def on_terminal(*arguments, **variables):
+    """The exit status, and all that a terminal of 100 columns was sent."""
     ours, theirs = pty.openpty()
-    command = [RLCLI, "train", project.config_path]
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"} | variables
+    with subprocess.Popen([RLCLI, *arguments], stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
         screen = b""
         with suppress(OSError):  # Linux reports the end of a terminal's output as an error.
             while chunk := os.read(ours, 4096):
                 screen += chunk
-    assert process.returncode == 0
-    assert "━".encode() in screen
-    assert b"step 2/2" in screen
+    os.close(ours)
+    return process.returncode, screen.decode()
+
+
+def test_a_terminal_gets_a_live_bar_and_step_lines_that_fit(project):
+    status, screen = on_terminal("train", project.config_path, "--val-set-size", "2")
+    assert (status, "━" in screen) == (0, True)
+    lines = re.sub(r"\x1b\[[\d;?]*\w", "", screen).splitlines()
+    steps = [line for line in lines if line.startswith(("step ", "eval at step "))]
+    assert len(steps) == 4
+    assert all(len(line) <= 100 and "reward" in line for line in steps)
+
+
+@pytest.mark.parametrize("command", ["train", "validate", "eval", "pilot"])
+def test_a_terminal_gets_a_sign_of_life_before_the_slow_imports(project, command):
+    for name in HEAVY:
+        project.write(f"stubs/{name}.py", "import os; os._exit(7)")
+    flags = "--val-set-size", "2"
+    status, screen = on_terminal(command, project.config_path, *flags, PYTHONPATH=str(project.folder / "stubs"))
+    assert (status, bool(screen.strip())) == (7, True)
+
+
+def test_help_shows_switches_without_a_value():
+    shown = run_command("validate", "--help").stdout
+    assert re.search(r"--strict +Make unknown keys errors", shown)
+    assert "bool" not in shown.lower()
+
+
+@pytest.mark.parametrize(
+    ("variables", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "passive"}, "0")]
+)
+def test_idle_threads_soon_give_way_to_other_processes_unless_the_user_says_otherwise(variables, spins):
+    """OpenMP prints the settings that it took when torch loaded it."""
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    environment |= variables | {"OMP_DISPLAY_ENV": "verbose"}
+    result = subprocess.run([sys.executable, "-c", "import rlcli, torch"], env=environment, capture_output=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in result.stderr.decode()
 
 
 def test_a_mistake_exits_with_2_and_a_failure_with_1(project):

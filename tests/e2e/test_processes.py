@@ -110,6 +110,8 @@ def test_a_signal_saves_the_last_finished_step(project, number, everyone):
         processes = descendants(process)
         for one in [*(processes if everyone else []), psutil.Process(process.pid)]:
             one.send_signal(number)
+            if everyone:  # Slurm warns with one signal, and then sends this.
+                one.terminate()
         assert process.wait(30) == 128 + number, log.read_text()
         assert_all_end(processes)
     last = project.read("metrics")[-1]["step"]

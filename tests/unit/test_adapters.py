@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 from typer.testing import CliRunner
 
 import rlcli
@@ -19,6 +19,7 @@ from rlcli.storage import export
 from tests.support.batches import CPU, LORA, learn, make_batch, make_config, make_learner, make_policy, trained_weights
 from tests.support.plain import flat, gradient_of, load_plain, plain_logprobs, relative_error
 from tests.support.runs import read_jsonl, saved_weights
+from tests.support.vllm import as_flags
 
 PROMPT, COMPLETION = [5, 6], [7, 8, 9, 10]
 
@@ -68,6 +69,15 @@ def test_merging_needs_an_adapter_and_does_not_overwrite_unasked(project):
     assert merge(project).exit_code == 2
     assert merge(project, "--lora-model-dir", project.output / "checkpoint-1", "--overwrite-output-dir").exit_code == 0
     assert not torch.equal(saved_weights(project.output / "merged"), last)
+
+
+def test_a_merged_model_ends_its_turn_where_training_did(project):
+    keys = LORA | {"datasets.0.prompt_field": "prompt", "chat_template": "chatml", "max_steps": 1}
+    keys |= {"special_tokens.additional_special_tokens": ["<|im_end|>"]}
+    project.train(keys)
+    assert merge(project, *as_flags(keys)).exit_code == 0
+    end_of_turn = AutoTokenizer.from_pretrained(project.output / "merged").convert_tokens_to_ids("<|im_end|>")
+    assert end_of_turn in GenerationConfig.from_pretrained(project.output / "merged").eos_token_id
 
 
 def test_qlora_trains_on_four_bits_and_exports_what_it_trained(project, tiny_model):

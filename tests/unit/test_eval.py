@@ -11,7 +11,6 @@ import torch
 from typer.testing import CliRunner
 
 from rlcli.cli import app
-from rlcli.commands.evaluate import starting_model
 from rlcli.reporting.metrics import estimate, pass_at
 from tests.support.batches import LORA
 from tests.support.plain import load_plain
@@ -20,6 +19,7 @@ from tests.support.tiny import make_tokenizer
 from tests.support.vllm import as_flags
 
 HELD_OUT = {"val_set_size": 4}
+SPY = "import json\ndef f(prompts): open(__file__ + '.json', 'w').write(json.dumps(prompts)); return [0] * len(prompts)"
 
 
 def run(project, keys, *flags):
@@ -84,7 +84,6 @@ def test_a_continued_adapter_is_compared_with_the_adapter_that_it_began_as(proje
     result = run(project, keys, "--json")
     assert low_ids(json.loads(result.stdout)) == pytest.approx([before, after])
     assert "warning" not in result.stderr
-    assert starting_model(project.config(keys)).lora.source == str(first)
     assert "It had `lora_model_dir: first`" in run(project, HELD_OUT, "--no-base").stdout
 
 
@@ -100,9 +99,42 @@ def test_a_branch_is_compared_with_the_checkpoint_that_it_began_from(project, ke
     assert ("base" in json.loads(alone.stdout), "which is gone" in alone.stderr) == (False, True)
 
 
-def test_a_split_other_than_the_runs_draws_a_warning(project):
+def test_the_runs_own_held_out_prompts_are_scored_whatever_has_become_of_the_data_and_the_seed(project):
+    project.write("spy.py", SPY)
+    keys = HELD_OUT | {"trl.reward_funcs": "spy.f", "max_steps": 2}
+    project.train(keys)
+    trained = {row["prompt"] for row in project.read("rollouts")}
+    data = project.folder / "data.jsonl"
+    held_out = {row["prompt"] for row in read_jsonl(data)} - trained
+    data.write_text('{"prompt": "New", "answer": "0"}\n' + data.read_text())
+
+    for flags in ([], ["--seed", 5], ["--model", project.output / "checkpoint-2", "--output-dir", project.folder]):
+        results = json.loads(run(project, keys, "--json", "--no-base", *flags).stdout)
+        assert set(json.loads((project.folder / "spy.py.json").read_text())) == held_out
+        assert not results["trained_on"]
+
+
+def test_without_the_record_of_an_older_run_another_split_draws_a_warning(project):
     project.train(HELD_OUT | {"seed": 1, "max_steps": 1})
+    (project.output / "rlcli-prompts.npz").unlink()
     assert "The run held out other rows" in run(project, HELD_OUT, "--no-base").stdout
+
+
+def test_scores_on_a_copy_of_the_training_data_are_nowhere_called_held_out(project, capsys):
+    shutil.copy(project.folder / "data.jsonl", project.folder / "test.jsonl")
+    keys = {"test_datasets": [{"path": "test.jsonl"}], "max_steps": 1}
+    project.train(keys)
+    assert "| trained on " in capsys.readouterr().out
+    assert "Held out" not in (project.output / "README.md").read_text()
+    (project.folder / "data.jsonl").write_text('{"prompt": "New", "answer": "0"}\n')
+    assert json.loads(run(project, keys, "--json", "--no-base").stdout)["trained_on"]
+
+
+@pytest.mark.parametrize("start", ["lora_model_dir", "resume_from_checkpoint"])
+def test_what_an_earlier_run_trained_on_is_not_held_out_by_the_run_that_goes_on_from_it(project, start):
+    first = project.train(LORA | {"output_dir": str(project.folder / "first"), "max_steps": 1})
+    project.train(LORA | HELD_OUT | {start: str(first / "checkpoint-1")})
+    assert all(row["trained_on"] for row in project.read("eval"))
 
 
 def test_mistakes_are_explained(project):

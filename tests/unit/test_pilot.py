@@ -11,7 +11,7 @@ from rlcli.reporting.exploits import Audit
 from rlcli.reporting.verdict import Verdict, correlation
 from rlcli.rollout.credit import assign_advantages
 from rlcli.types import Batch, Group, Task
-from tests.support.batches import make_config, make_episode
+from tests.support.batches import LORA, make_config, make_episode
 from tests.support.runs import write_jsonl
 from tests.support.tool_use import TOOLS
 
@@ -43,6 +43,15 @@ def test_a_task_that_the_model_cannot_start_has_no_signal_and_training_then_chan
     assert "warm-start" in facts["advice"][0]
     project.train(keys)
     assert [row["grad_norm"] for row in project.read("metrics")] == [0, 0]
+
+
+@pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
+def test_it_samples_from_the_checkpoint_that_the_run_would_go_on_from(project, keys):
+    project.train(keys | {"learning_rate": 0.05})
+    resumed = project.pilot(keys | {"auto_resume_from_checkpoints": True}, "--json")
+    assert resumed["rewards"] != project.pilot(keys, "--json")["rewards"]
+    result = {"lora_model_dir": "out"} if keys else {"base_model": "out"}
+    assert resumed["rewards"] == project.pilot(keys | result | {"output_dir": "next"}, "--json")["rewards"]
 
 
 def test_the_printed_form_shows_the_trick_and_keeps_text_as_text(project):

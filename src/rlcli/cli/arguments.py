@@ -37,6 +37,13 @@ def overrides_from(path: Path, context: typer.Context) -> dict[str, Any]:
     return parse_flags(context.args)
 
 
+def show_sign_of_life() -> None:
+    """The imports that come next take seconds, in which a terminal would stay blank. A log has no need of this."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        console.print("Loading PyTorch and transformers", style="dim")
+
+
 @contextmanager
 def clean_exit() -> Iterator[None]:
     console = Console(stderr=True)

@@ -1,7 +1,7 @@
 import json
 import logging
 import sys
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, JsonFlag, clean_exit, config_from
-from rlcli.config.loading import load_config
+from rlcli.cli.arguments import ConfigPath, JsonFlag, clean_exit, config_from, show_sign_of_life
 from rlcli.config.schema import Config
 from rlcli.reporting.terminal import say, show_table, showing_notes
 from rlcli.system.errors import UserError
@@ -37,24 +36,12 @@ def evaluate(
         settings = config_from(config, context, sampling)
         if not settings.test_datasets and not settings.val_set_size:
             raise UserError(f"{config}: there is no evaluation data. Add `test_datasets` or `val_set_size`.")
-        _check_same_split(settings)
+        show_sign_of_life()
         results = _results(settings, model or _trained_model(settings), base, pass_score, console)
     if as_json:
         print(json.dumps(results, indent=2))
     else:
         _show(console, results)
-
-
-def _check_same_split(config: Config) -> None:
-    from rlcli.reporting.logs import RESOLVED_CONFIG
-
-    with suppress(UserError):
-        run = load_config(Path(config.output_dir).expanduser() / RESOLVED_CONFIG)
-        if config.val_set_size and (run.seed != config.seed or run.val_set_size != config.val_set_size):
-            log.warning(
-                f"The run held out other rows, so some of these were trained on. It had `seed: {run.seed}` and "
-                f"`val_set_size: {run.val_set_size:g}`."
-            )
 
 
 def _trained_model(config: Config) -> str | None:
@@ -87,15 +74,16 @@ def _models_to_score(config: Config, model: str | None, with_base: bool) -> dict
 
 def _results(config: Config, model: str | None, with_base: bool, pass_score: float, console: Console) -> dict[str, Any]:
     from rlcli.commands.evaluate import evaluate
+    from rlcli.commands.results import prompts_of_run
     from rlcli.reporting.display import without_library_bars
     from rlcli.reporting.metrics import difference, summarise
 
     results: dict[str, Any] = {"pass_score": pass_score}
-    batches = {}
+    batches, run_prompts = {}, prompts_of_run(config, model)
     for role, name in _models_to_score(config, model, with_base).items():
         say(console, f"Scoring {name or config.base_model}")
         with without_library_bars(console):
-            batches[role] = batch = evaluate(config, name)
+            batches[role] = batch = evaluate(config, name, run_prompts)
         results[role] = {
             "name": name or config.base_model,
             "prompts": len(batch.groups),
@@ -104,6 +92,7 @@ def _results(config: Config, model: str | None, with_base: bool, pass_score: flo
             "clipped_ratio": fmean(episode.stop_reason == "length" for episode in batch.episodes),
             "rewards": summarise(batch, pass_score),
         }
+    results["trained_on"] = any(batch.metrics.get("trained_on") for batch in batches.values())
     if len({tuple(group.task.origin for group in batch.groups) for batch in batches.values()}) > 1:
         log.warning("The two models' tokenizers or limits keep different prompts, so they are not compared.")
     elif len(batches) == 2:
@@ -126,7 +115,7 @@ def _show(console: Console, results: dict[str, Any]) -> None:
                 rows.append([f"  pass@{k}", *map(_number, chances)])
     rows.append(["tokens", *(f"{result['mean_length']:.1f}" for result in scored.values())])
     rows.append(["cut off", *(f"{result['clipped_ratio']:.0%}" for result in scored.values())])
-    show_table(console, ["", *columns], rows)
+    show_table(console, ["trained on" if results["trained_on"] else "", *columns], rows)
     say(
         console,
         f"Means over {first['prompts']:,} prompts x {first['samples']} samples, with 95% intervals. "

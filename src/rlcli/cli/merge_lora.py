@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
+from rlcli.cli.arguments import ConfigPath, clean_exit, config_from, show_sign_of_life
 from rlcli.reporting.terminal import say, showing_notes
 from rlcli.system.errors import UserError
 
@@ -32,6 +32,7 @@ def merge_lora(
                 )
         if not (adapter / "adapter_config.json").exists():
             raise UserError(f"There is no adapter in {adapter}. Train first, or name one with --lora-model-dir.")
+        show_sign_of_life()
 
         from rlcli.commands.merge import merge_adapter
         from rlcli.reporting.display import without_library_bars

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import JsonFlag, clean_exit
+from rlcli.cli.arguments import JsonFlag, clean_exit, show_sign_of_life
 from rlcli.reporting.terminal import say
 from rlcli.system.errors import UserError, did_you_mean
 
@@ -20,6 +20,8 @@ def selftest(
     as_json: JsonFlag = False,
 ) -> None:
     """Check rlcli on this machine's GPUs. Takes a few minutes, and needs no network."""
+    show_sign_of_life()
+
     from rlcli.commands.selftest.checks import CHECKS, Machine, run_check
     from rlcli.planning.plan import visible_gpus
     from rlcli.sampling.vllm.command import which_vllm

@@ -4,7 +4,7 @@ import typer
 from rich.console import Console
 
 import rlcli
-from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
+from rlcli.cli.arguments import ConfigPath, clean_exit, config_from, show_sign_of_life
 from rlcli.reporting.terminal import showing_notes
 
 
@@ -24,6 +24,7 @@ def train(
     """Train a model. Any config key is also a flag: --max-steps 5, --trl.beta 0.1."""
     with clean_exit():
         settings = config_from(config, context, {"auto_resume_from_checkpoints": resume or None, "launcher": launcher})
+        show_sign_of_life()
         if num_processes is None:
             from rlcli.commands.devices import with_default_processes
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, JsonFlag, clean_exit, overrides_from
+from rlcli.cli.arguments import ConfigPath, JsonFlag, clean_exit, overrides_from, show_sign_of_life
 from rlcli.config.loading import read_config
 from rlcli.config.notes import log_notes
 from rlcli.config.schedule import fewest_processes, make_layout
@@ -67,6 +67,7 @@ def _check(
         return reading.problems, {}
     problems = Problems(config._origin.locate, reading.problems)
     if not schema_only:
+        show_sign_of_life()
         from rlcli.commands.validate import validate
         from rlcli.reporting.display import without_library_bars
 

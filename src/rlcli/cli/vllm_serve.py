@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rlcli.cli.arguments import ConfigPath, clean_exit, config_from
+from rlcli.cli.arguments import ConfigPath, clean_exit, config_from, show_sign_of_life
 from rlcli.config.resolve import model_spec, server_spec
 from rlcli.reporting.terminal import say, showing_notes
 
@@ -28,6 +28,7 @@ def vllm_serve(
         settings = config_from(config, context, {"vllm.host": host, "vllm.port": port})
         spec = server_spec(settings, model_spec(settings))
         require_executable(spec)
+        show_sign_of_life()
         record = registry.new_server(spec, is_shared=True)
         record = replace(record, log=str(registry.log_path(record.port)))
         with registry.registered(record):  # Before the slow imports, so that a run started just after us waits for us.

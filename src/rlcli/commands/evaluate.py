@@ -1,6 +1,7 @@
 """`rlcli eval`: score a model, an adapter or a checkpoint on a config's evaluation set."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,12 +9,14 @@ from huggingface_hub import file_exists
 
 from rlcli.commands import build
 from rlcli.commands.devices import plan_here
-from rlcli.commands.prepare import prepare
+from rlcli.commands.prepare import Run, prepare
 from rlcli.config import resolve
 from rlcli.config.schema import Config
 from rlcli.config.specs import ModelSpec
+from rlcli.data.identity import RunPrompts
 from rlcli.models.lora import stored_lora
 from rlcli.parallel.world import World
+from rlcli.rollout.stream import GroupRunner
 from rlcli.storage.checkpoint_folders import STATE_FILE
 from rlcli.storage.checkpoints import open_checkpoint
 from rlcli.system.errors import Problems, UserError, first_line
@@ -23,30 +26,35 @@ from rlcli.types import Batch
 ADAPTER_FILE = "adapter_config.json"
 
 
-def evaluate(config: Config, name: str | None) -> Batch:
+def evaluate(config: Config, name: str | None, run_prompts: RunPrompts | None) -> Batch:
     """With no name, the config's base model. The same prompts get the same random numbers with every model."""
+    with ready_to_score(config, name, run_prompts) as (run, runner):
+        assert run.evaluation
+        spec = resolve.stream_spec(config)
+        batch = runner.evaluate(run.evaluation, spec.evaluation_group_size, spec.seed, steps_done=0)
+    if run.evaluation.is_trained_on:
+        batch.metrics["trained_on"] = 1
+    return batch
+
+
+@contextmanager
+def ready_to_score(
+    config: Config, name: str | None, run_prompts: RunPrompts | None = None
+) -> Iterator[tuple[Run, GroupRunner]]:
+    """Start the sampler with this model's weights, and the rewards, for a command that trains nothing."""
     clear_abandoned()
     model, checkpoint = _model_named(config, name)
     world, problems = World(), Problems(config._origin.locate)
-    run = prepare(config, world.layout, problems, here=problems, evaluated=model)
+    run = prepare(config, world.layout, problems, here=problems, evaluated=model, run_prompts=run_prompts)
     problems.raise_any()
-    assert run and run.evaluation
+    assert run
     with scratch_folder() as scratch, ExitStack() as stack:
         engine, sampler, runner = build.start(run, plan_here(run, world), world, scratch, stack)
         sampler.sync(version=0)
         if checkpoint:
             engine.tensors.load(checkpoint, with_optimizer=False)
             sampler.sync(version=1)
-        spec = resolve.stream_spec(config)
-        return runner.evaluate(run.evaluation, spec.evaluation_group_size, spec.seed, steps_done=0)
-
-
-def starting_model(config: Config) -> ModelSpec:
-    """The model that a run of this config begins from, for scoring only.
-
-    A spec cannot name the tensors of a checkpoint without an adapter. `evaluate` loads those over this model's.
-    """
-    return _model_named(config, config.resume_from_checkpoint or config.lora_model_dir)[0]
+        yield run, runner
 
 
 def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Path | None]:

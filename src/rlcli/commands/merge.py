@@ -7,7 +7,8 @@ import torch
 
 from rlcli.config import resolve
 from rlcli.config.schema import Config
-from rlcli.data.renderer import load_tokenizer
+from rlcli.data.renderer import Renderer, load_tokenizer
+from rlcli.data.turn_end import with_end_of_template
 from rlcli.models.hardware import Hardware, select_hardware
 from rlcli.models.loading import end_of_turn_ids, load_model_config, load_policy
 from rlcli.models.lora import stored_lora
@@ -32,5 +33,8 @@ def merge_adapter(config: Config, adapter: Path) -> Path:
     device = select_hardware(model).device if model.is_quantised else torch.device("cpu")
     policy = GatheredPolicy(load_policy(model, len(tokenizer), Hardware(device, torch.float32), World()))
     end_ids = end_of_turn_ids(model, model_config, tokenizer)
+    renderer = Renderer(tokenizer, config.trl.chat_template_kwargs)
+    if renderer.has_template:
+        end_ids = with_end_of_template(end_ids, renderer, config.rollout.stop)
     Exporter(output, policy, tokenizer, end_ids, model_config.get_text_config().vocab_size).save_merged(target)
     return target

@@ -5,42 +5,34 @@ from typing import Any
 
 import numpy as np
 
-from rlcli.commands import build
-from rlcli.commands.devices import plan_here
-from rlcli.commands.evaluate import _model_named
-from rlcli.commands.prepare import Run, prepare
+from rlcli.commands.evaluate import ready_to_score
+from rlcli.commands.prepare import Run
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes
 from rlcli.config.schema import Config
-from rlcli.config.specs import Layout
 from rlcli.data.tasks import TaskSet
 from rlcli.reporting.exploits import Audit
 from rlcli.reporting.verdict import Verdict
 from rlcli.rewards.audit import Auditor
 from rlcli.rollout.credit import assign_advantages
-from rlcli.system.errors import Problems
+from rlcli.storage.checkpoints import find_checkpoint
 from rlcli.types import Group
 
 
 def pilot(config: Config, prompts: int) -> dict[str, Any]:
     """docs/pilot.md describes the keys."""
     log_notes(config, processes=2)  # The run itself may have several, so no key is idle for that reason.
-    problems = Problems(config._origin.locate)
-    run = prepare(config, Layout(), problems, here=problems, evaluated=_model_named(config, None)[0])
-    problems.raise_any()
-    assert run
-    from contextlib import ExitStack
-    from pathlib import Path
-    from rlcli.parallel.world import World
-
-    with ExitStack() as stack:
-        _, sampler, runner = build.start(run, plan_here(run, World()), World(), Path("/tmp/x"), stack)
-        sampler.sync(version=0)
-        batch = runner.evaluate(some_tasks(run, prompts), config.trl.num_generations, config.seed, 0)
+    with ready_to_score(config, _starting_model(config)) as (run, runner):
+        batch = runner.evaluate(some_tasks(run, prompts), config.trl.num_generations, config.seed, steps_done=0)
     credit = resolve.credit_spec(config)
     assign_advantages(batch.groups, credit)
     audit = audit_rewards(run, batch.groups)
     return Verdict(batch, audit, credit.weights, credit.mask_truncated_completions).as_facts()
+
+
+def _starting_model(config: Config) -> str | None:
+    checkpoint = find_checkpoint(resolve.output_spec(config))
+    return str(checkpoint.path.resolve()) if checkpoint else config.lora_model_dir
 
 
 def some_tasks(run: Run, count: int, of_each_dataset: bool = False) -> TaskSet:
@@ -48,7 +40,7 @@ def some_tasks(run: Run, count: int, of_each_dataset: bool = False) -> TaskSet:
     order = np.random.default_rng(run.config.seed).permutation(len(run.training))
     chosen = [order[:count]]
     if of_each_dataset:
-        datasets = run.training.entries[order, 0]
+        datasets = run.training.dataset_numbers[order]
         chosen = [order[datasets == number][:count] for number in np.unique(datasets)]
     return run.training.select(np.concatenate(chosen))
 

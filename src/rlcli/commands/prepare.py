@@ -8,6 +8,7 @@ from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 from transformers import PreTrainedConfig, set_seed
 
 from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen, with_stored_step_size
@@ -21,7 +22,7 @@ from rlcli.config.specs import Layout, ModelSpec, Schedule
 from rlcli.data.identity import RunPrompts
 from rlcli.data.prompt_checks import warn_of_unread_variables
 from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
-from rlcli.data.tasks import TaskSet, check_sources, load_tasks, warn_of_blanks
+from rlcli.data.tasks import TaskSet, check_sources, load_tasks, trained_prompts, warn_of_blanks
 from rlcli.data.tool_formats import ToolFormat, choose_format
 from rlcli.data.turn_end import with_end_of_template
 from rlcli.models.loading import end_of_turn_ids, load_model_config
@@ -36,6 +37,7 @@ from rlcli.sampling.vllm.registry import find_servers
 from rlcli.storage.checkpoints import Checkpoint, find_checkpoint
 from rlcli.storage.export import check_hub_id, check_hub_token
 from rlcli.storage.run_folder import check_free, check_writable
+from rlcli.storage.run_prompts import read_run_prompts
 from rlcli.system.errors import Problems, UserError
 from rlcli.system.secrets import hidden_keys
 from rlcli.tools.toolbox import Tool, describe_tools
@@ -54,6 +56,7 @@ class Run:
     decoder: CompletionDecoder
     training: TaskSet
     evaluation: TaskSet | None
+    earlier_runs: list[RunPrompts]  # Of the weights that it starts from.
     rewards: list[Reward]
     probes: Probes
     tools: list[Tool]
@@ -65,6 +68,13 @@ class Run:
     @property
     def trains(self) -> bool:
         return self.schedule is not None
+
+    @property
+    def prompts(self) -> RunPrompts:
+        held_out = np.empty(0, np.uint64)
+        if self.evaluation and not self.config.test_datasets:
+            held_out = self.evaluation.identities
+        return RunPrompts(trained_prompts(self.training, self.earlier_runs), held_out)
 
     @property
     def longest_prompt(self) -> int:
@@ -108,7 +118,8 @@ def prepare(
     renderer = tool_format.renderer if tool_format else Renderer(tokenizer, variables)
     renderer.fix_date(started_at)
     context = context_length(config, model_config)
-    sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context, run_prompts)
+    earlier = _earlier_runs(config, checkpoint)
+    sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context, run_prompts, earlier)
     if sets is None or model_config is None:
         _check_rewards(config, {}, None, problems)
         return None
@@ -132,7 +143,7 @@ def prepare(
     warn_of_short_contexts(rewards, int(training.lengths.max()) + config.trl.max_completion_length)
     if model_size is None or not (evaluated or schedule):
         return None
-    parts = renderer, decoder, training, evaluation, rewards, probes, tools, tool_format
+    parts = renderer, decoder, training, evaluation, earlier, rewards, probes, tools, tool_format
     return Run(config, model, model_config, model_size, *parts, schedule, checkpoint, started_at)
 
 
@@ -178,6 +189,13 @@ def context_length(config: Config, model_config: PreTrainedConfig | None) -> int
     if config.trl.use_vllm:
         limits.append(config.vllm.max_model_len)
     return min(filter(None, limits), default=None)
+
+
+def _earlier_runs(config: Config, checkpoint: Checkpoint | None) -> list[RunPrompts]:
+    folders = [config.find(name) for name in (config.base_model, config.lora_model_dir) if name]
+    if checkpoint:
+        folders.append(checkpoint.path)
+    return list(filter(None, map(read_run_prompts, folders)))
 
 
 def _make_probes(

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from rlcli.config.loading import load_config
 from rlcli.config.schema import Config
+from rlcli.data.identity import RunPrompts
 from rlcli.reporting.logs import RESOLVED_CONFIG
 from rlcli.storage.checkpoint_folders import is_own, numbered
 from rlcli.storage.ownership import MODEL_MARKS, Record
 from rlcli.storage.run_folder import holds, last_logged_step
+from rlcli.storage.run_prompts import read_run_prompts
 from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,21 @@ def warn_of_another_start(config: Config) -> None:
         differing = [key for key in then if then[key] != now[key] and getattr(run, key) != getattr(config, key)]
         if keys := [f"`{key}: {getattr(run, key) or 'null'}`" for key in differing]:
             log.warning(f"The run began from another model than this config names. It had {' and '.join(keys)}.")
+
+
+def prompts_of_run(config: Config, model: str | None) -> RunPrompts | None:
+    """What the model's run trained on and held out. For any other model, the config's own run says so."""
+    output = Path(config.output_dir).expanduser()
+    own = config.find(model) if model else None
+    prompts = read_run_prompts(own) or read_run_prompts(output)
+    run = _stored_config(output)
+    if run and config.val_set_size and (run.seed, run.val_set_size) != (config.seed, config.val_set_size):
+        settings = f"It had `seed: {run.seed}` and `val_set_size: {run.val_set_size:g}`."
+        if prompts is None:
+            log.warning(f"The run held out other rows, so some of these were trained on. {settings}")
+        elif len(prompts.held_out):
+            log.info(f"The prompts that the run held out are scored, since it trained on the others. {settings}")
+    return prompts
 
 
 def _start(config: Config) -> dict[str, object]:

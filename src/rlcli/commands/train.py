@@ -20,6 +20,7 @@ from rlcli.models.policy import Policy
 from rlcli.parallel.world import World, join_world
 from rlcli.planning.plan import DevicePlan
 from rlcli.reporting.display import Display, silence_this_process, without_library_bars
+from rlcli.reporting.logs import writing_to
 from rlcli.reporting.preview import device_lines
 from rlcli.reporting.reporter import Reporter
 from rlcli.reporting.terminal import showing_notes
@@ -29,6 +30,7 @@ from rlcli.storage.checkpoints import Checkpointer, report_changes, report_repla
 from rlcli.storage.claim import Claim
 from rlcli.storage.export import Exporter
 from rlcli.storage.fingerprints import fingerprint_inputs
+from rlcli.storage.run_prompts import write_run_prompts
 from rlcli.system import interrupts
 from rlcli.system.errors import Problems
 from rlcli.system.scratch import clear_abandoned
@@ -110,6 +112,8 @@ def _take_over_folder(run: Run, output: OutputSpec) -> None:
         run_folder.resume_run(output, settings, run.started_at, checkpoint.step)
     else:
         run_folder.start_run(output, settings, run.started_at, checkpoint.path if checkpoint else None)
+    with writing_to(output.folder):
+        write_run_prompts(output.folder, run.prompts)
 
 
 def _checked_run(config: Config, world: World, stack: ExitStack) -> tuple[Run, DevicePlan, Claim]:

@@ -72,7 +72,7 @@ def _overruled_keys(config: Config, processes: int) -> Iterator[tuple[str, list[
     else:
         yield "where Ray starts vLLM", ["vllm.host", "vllm.port"]
     if config.save_strategy == "no":
-        yield "with `save_strategy: no`", ["save_steps", "saves_per_epoch"]
+        yield "with `save_strategy: no`", ["save_steps", "saves_per_epoch", "save_minutes"]
     elif config.save_steps:
         yield "beside `save_steps`", ["saves_per_epoch"]
     if not config.logs_to_wandb:

@@ -15,7 +15,7 @@ from rlcli.types import Image, Message
 
 @dataclass(frozen=True)
 class RunPrompts:
-    """The identities of the prompts that an earlier run trained on, and of those that it evaluated on."""
+    """The identities of the prompts that a run trained on, and of those that `val_set_size` held out."""
 
     trained: NDArray[np.uint64]
     held_out: NDArray[np.uint64]

@@ -62,12 +62,16 @@ class TaskSet:
         return self.entries[:, 2]
 
     @property
+    def dataset_numbers(self) -> NDArray[np.int64]:
+        return self.entries[:, 0]
+
+    @property
     def fingerprint(self) -> str:
         """Changes if any row, the template or the choice of rows does."""
         return hashlib.sha256(self.content_digest + self.entries.tobytes()).hexdigest()
 
     def first_of_each_dataset(self) -> list[Task]:
-        return [self[index] for index in np.unique(self.entries[:, 0], return_index=True)[1].tolist()]
+        return [self[index] for index in np.unique(self.dataset_numbers, return_index=True)[1].tolist()]
 
     def select(self, mask: NDArray[Any]) -> "TaskSet":
         return replace(self, entries=self.entries[mask], identities=self.identities[mask])
@@ -85,11 +89,16 @@ def prompt_limit(spec: DataSpec, context_length: int | None) -> tuple[int, str] 
 
 
 def load_tasks(
-    spec: DataSpec, renderer: Renderer, context_length: int | None, run_prompts: RunPrompts | None = None
+    spec: DataSpec,
+    renderer: Renderer,
+    context_length: int | None,
+    run_prompts: RunPrompts | None = None,
+    earlier_runs: Sequence[RunPrompts] = (),
 ) -> tuple[TaskSet, TaskSet | None]:
     """The training tasks and, if there are any, the evaluation tasks.
 
-    With `run_prompts`, an earlier run's record says what was trained on and held out, whatever the data is today.
+    With `run_prompts`, a finished run's record says what was trained on and held out, whatever the data is today.
+    `earlier_runs` made the weights that training starts from, so their prompts are not held out either.
     """
     limit, problems = prompt_limit(spec, context_length), Problems()
     training = problems.attempt(_Loader(spec, renderer, limit).load, spec.datasets, "datasets")
@@ -109,11 +118,15 @@ def load_tasks(
         if evaluation:
             evaluation = _drop_too_long(evaluation, evaluation_key, *limit)
     if evaluation:
-        trained = run_prompts.trained if run_prompts else training.identities
+        trained = run_prompts.trained if run_prompts else trained_prompts(training, earlier_runs)
         evaluation = _without_trained_prompts(evaluation, training, trained, evaluation_key)
     if spec.sequence_len and training.lengths.max() + spec.max_completion_length > spec.sequence_len:
         log.warning("A prompt with its completion may exceed `sequence_len`, which limits only the prompt.")
     return training, evaluation
+
+
+def trained_prompts(training: TaskSet, earlier_runs: Sequence[RunPrompts]) -> NDArray[np.uint64]:
+    return np.unique(np.concatenate([training.identities, *(run.trained for run in earlier_runs)]))
 
 
 class _Loader:
@@ -217,7 +230,7 @@ def _without_trained_prompts(evaluation: TaskSet, training: TaskSet, trained: ND
         return evaluation
     first = int(is_trained.argmax())
     twins = np.flatnonzero(training.identities == evaluation.identities[first])
-    twin = training[int(twins[0])].origin if len(twins) else "a row that the run trained on"
+    twin = training[int(twins[0])].origin if len(twins) else "a row that the model was trained on"
     found = (
         f"`{key}`: {is_trained.sum():,} of {len(evaluation):,} evaluation rows are trained on too. "
         f"For example, {evaluation[first].origin} has the same prompt as {twin}."

@@ -60,7 +60,7 @@ class Diagnosis:
         self._has_had_signal = False
         self._unscored: defaultdict[str, _Streak] = defaultdict(_Streak)
         self._flat: defaultdict[str, _Streak] = defaultdict(_Streak)
-        self._falls: defaultdict[str, FallWatch] = defaultdict(FallWatch)
+        self._falls: defaultdict[str | None, FallWatch] = defaultdict(FallWatch)  # None is for the total.
         earlier = earlier or History()
         evaluations = {row["step"]: row for row in earlier.evaluations}
         steps = {row["step"]: row for row in earlier.steps}
@@ -129,7 +129,8 @@ class Diagnosis:
                 self._note(row, "flat", subject=name, name=name, groups=round(flat.length))
             elif flat.is_telling and self._is_shuffled and not row.get(f"{key}/std"):
                 now, start = row[f"{key}/mean"], mean_of(self.history.steps[:WINDOW], f"{key}/mean")
-                if start is not None and weight * now < weight * start:  # Otherwise the model has mastered it.
+                has_fallen = start is not None and weight * now < weight * start  # Or else it is mastered.
+                if has_fallen and ("collapse", name) not in self.findings:
                     good = _weights_before(flat.first_step, row)
                     self._note(row, "died", name, good, name=name, now=now, since=flat.first_step)
 
@@ -170,31 +171,33 @@ class Diagnosis:
 
     def _check_collapse(self, row: Row) -> None:
         """The main reward is watched too, as one for brevity or format can hold up the total when the answers go."""
-        curves = {"the reward": ("reward", "reward_sem", "reward_std")}
+        curves: dict[str | None, tuple[str, ...]] = {None: ("reward", "reward_sem", "reward_std")}
         weights = self.weighted_rewards()
         for name, weight in weights.items():
             if len(weights) > 1 and weight == max(weights.values()) > 0:
-                curves[f"the reward `{name}`"] = f"rewards/{name}/mean", f"rewards/{name}/sem", f"rewards/{name}/std"
+                curves[name] = f"rewards/{name}/mean", f"rewards/{name}/sem", f"rewards/{name}/std"
 
-        for what, (mean, error, deviation) in curves.items():
+        for reward, (mean, error, deviation) in curves.items():
             if not is_number(row.get(mean)):
                 continue
             spread = mean_of(self.history.steps[:WINDOW], deviation) or 0
-            fall = self._falls[what].add(row[mean], row.get(error) or 0, spread, row.get("groups", 1))
-            if fall and ("collapse", None) in self.findings:
-                self.findings["collapse", None].last_step = row["step"]
-            elif fall:
-                self._note_collapse(row, what, mean, fall)
+            fall = self._falls[reward].add(row[mean], row.get(error) or 0, spread, row.get("groups", 1))
+            known = [finding for finding in self.findings.values() if finding.kind == "collapse"]
+            if fall and known:
+                known[0].last_step = row["step"]
+            elif fall and ("died", reward) not in self.findings:
+                self._note_collapse(row, reward, mean, fall)
 
-    def _note_collapse(self, row: Row, what: str, key: str, fall: Fall) -> None:
+    def _note_collapse(self, row: Row, reward: str | None, key: str, fall: Fall) -> None:
         counted = [past for past in self.history.steps if is_number(past.get(key))]
         total_then = mean_of(counted[fall.peak.start : fall.peak.stop], "reward") or 0
         if (mean_of(counted[-SHORT_WINDOW:], "reward") or 0) >= total_then:  # It was traded for the others.
             return
-        since = counted[self._falls[what].first_index_of(fall)]["step"]
+        since = counted[self._falls[reward].first_index_of(fall)]["step"]
+        what = f"the reward `{reward}`" if reward else "the reward"
         caveat = "" if self._is_shuffled else " The data is not shuffled, so its rows may only have become harder."
         values = {"what": what, "high": fall.high, "low": fall.low, "since": since, "caveat": caveat}
-        self._note(row, "collapse", None, _weights_before(since, row), **values)
+        self._note(row, "collapse", reward, _weights_before(since, row), **values)
 
     def _check_tricks(self, row: Row) -> None:
         """Only one trick is named, since a loop also runs to the limit, and may be the same for all prompts."""

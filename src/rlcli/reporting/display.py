@@ -17,8 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rlcli.reporting.findings import Finding
 from rlcli.reporting.logs import History, Row, mean_of
 from rlcli.reporting.metrics import reward_means
-from rlcli.reporting.sections import show_section
-from rlcli.reporting.terminal import say, show_table
+from rlcli.reporting.terminal import say, show_section, show_table
 from rlcli.system.text import shortened
 from rlcli.types import Batch, Message, Metrics
 

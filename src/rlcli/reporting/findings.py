@@ -79,7 +79,7 @@ def way_on(finding: Finding, folder: Path, spec: ReportSpec | None) -> tuple[str
         sentence = f"The last good checkpoint is {checkpoint.name}. To go on from there"
         words += ["--resume-from-checkpoint", str(checkpoint)]
     else:
-        sentence = "No checkpoint is from before that, which `save_steps` would have kept. To start again"
+        sentence = "No checkpoint is from before that: see `save_steps` and `save_total_limit`. To start again"
     if finding.kind in TOO_FAST:
         words += ["--learning-rate", f"{spec.settings['learning_rate'] / 5:.2g}"]
     else:

@@ -54,7 +54,8 @@ def _results(history: History) -> str:
     tenth = max(1, len(history.steps) // 10)
     columns: dict[str, list[Row]] = {"Training, start": history.steps[:tenth], "Training, end": history.steps[-tenth:]}
     for row in history.evaluations[:1] + history.evaluations[1:][-1:]:
-        columns[f"Held out, step {row['step']}"] = [row]
+        prompts = "Evaluation (trained on)" if row.get("trained_on") else "Held out"
+        columns[f"{prompts}, step {row['step']}"] = [row]
     lines = [f"| Mean reward | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|"]
     for name in history.reward_names:
         means = (mean_of(rows, f"rewards/{name}/mean") for rows in columns.values())

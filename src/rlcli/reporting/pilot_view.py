@@ -7,8 +7,7 @@ from rich.console import Console
 
 from rlcli.reporting.display import number, question_of
 from rlcli.reporting.exploits import WORDING, Exploit
-from rlcli.reporting.sections import show_section
-from rlcli.reporting.terminal import say, show_table
+from rlcli.reporting.terminal import say, show_section, show_table
 from rlcli.system.text import shortened
 
 STYLES = {"learnable": "bold green", "weak": "bold yellow", "no_signal": "bold red"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from rlcli.reporting.sections import show_section
+from rlcli.reporting.terminal import show_section
 from rlcli.system.text import shortened
 
 LONGEST_PROMPT, LONGEST_VALUE = 3000, 300

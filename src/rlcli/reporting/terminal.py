@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from rich import box
@@ -23,6 +24,13 @@ def plain(text: str, console: Console) -> Text:
 def say(console: Console, text: str, label: str = "", style: str = "") -> None:
     """Print one message, leaving it to the terminal to wrap."""
     console.print(Text.assemble((f"{label}: " if label else "", style), plain(text, console)), soft_wrap=True)
+
+
+def show_section(console: Console, title: str, lines: Iterable[str]) -> None:
+    """Nothing is printed for a section with no lines."""
+    if text := "\n".join(lines):
+        console.print(Text.assemble("\n", plain(title, console), style="bold"), soft_wrap=True)
+        say(console, textwrap.indent(text, "  "))
 
 
 def show_table(console: Console, header: list[str], rows: list[list[str]]) -> None:

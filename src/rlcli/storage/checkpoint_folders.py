@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,11 +48,12 @@ def _state(path: Path) -> Any:
     return json.loads((path / STATE_FILE).read_bytes())
 
 
-def prune(folder: Path, started_at: str, keep: int) -> None:
-    """A `keep` of 0 keeps all."""
+def prune(folder: Path, started_at: str, keep: int, protected: Collection[Path]) -> None:
+    """A `keep` of 0 keeps all. Protected checkpoints stay beyond that number."""
     own = [path for _, path in numbered(folder) if is_own(path, started_at)]
     for path in own[:-keep]:
-        _remove(path)
+        if path not in protected:
+            _remove(path)
 
 
 def remove_all(folder: Path, started_at: str | None) -> None:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
@@ -75,7 +75,7 @@ class Checkpointer:
     started_at: datetime
     input_fingerprints: dict[str, str]
 
-    def save(self, folder: Path, step: int, stream: dict[str, Any], beta: float) -> Path:
+    def save(self, folder: Path, step: int, stream: dict[str, Any], beta: float, protected: Collection[Path]) -> Path:
         """The checkpoint is written under a hidden name, and renamed once all of it is on the disk."""
         path, started_at = folder / f"checkpoint-{step}", self.started_at.isoformat()
         if is_own(path, started_at):
@@ -108,7 +108,7 @@ class Checkpointer:
                     "checkpoints are untouched: free some space, then run the same command with --resume."
                 ) from None
             with writing_to(folder):
-                prune(folder, started_at, self.output.save_total_limit)
+                prune(folder, started_at, self.output.save_total_limit, protected)
         return path
 
     def load_tensors(self, checkpoint: Checkpoint) -> None:

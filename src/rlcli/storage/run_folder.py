@@ -33,7 +33,7 @@ COMPANIONS = (
     *("adapter_config.json", "config.json", "generation_config.json", "chat_template.jinja"),
 )
 _DRAFT = re.compile(
-    r"\.(checkpoint-\d+|model|report\.html|rlcli-record\.json|config\.resolved\.yaml|[0-9a-f]{32})\.partial"
+    r"\.(checkpoint-\d+|model|report\.html|rlcli-\w+\.(json|npz)|config\.resolved\.yaml|[0-9a-f]{32})\.partial"
 )
 _ROW_START = b'{"step": '
 

@@ -20,7 +20,7 @@ import torch
 
 from rlcli.planning.plan import Gpu, gigabytes
 from rlcli.sampling.vllm.command import importable_version, installed_version
-from rlcli.sampling.vllm.transfer import SHARED_MEMORY
+from rlcli.system.scratch import SHARED_MEMORY
 from rlcli.system.secrets import hide_in_text
 from rlcli.system.watchdog import WatchedProcess, helper_environment
 
