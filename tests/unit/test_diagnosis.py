@@ -203,6 +203,11 @@ def test_a_held_out_reward_that_collapses_on_six_prompts_is_a_finding():
     assert "held-out reward has fallen from 2.5 at step 0 to 0.15" in finding.message
 
 
+def test_a_dip_on_two_prompts_that_happen_to_agree_is_only_a_doubt():
+    findings, doubts = judged(held_out=evaluations(2.7, 2.4, prompts=2, sem=0.01))
+    assert (findings, "On 2 prompts that may be noise" in doubts) == ([], True)
+
+
 @given(st.integers(0, 40), st.floats(0, 1), st.floats(0, 1), st.integers(1, 40), st.floats(0, 1), st.booleans())
 def test_a_run_is_never_called_fine_without_the_evidence(steps, before, after, prompts, sem, has_dead_reward):
     held_out = evaluations(before, after, steps, prompts, sem)

@@ -19,7 +19,7 @@ from tests.support.tiny import make_tokenizer
 from tests.support.vllm import as_flags
 
 HELD_OUT = {"val_set_size": 4}
-SPY = "import json\ndef f(prompts): open(__file__ + '.json', 'w').write(json.dumps(prompts)); return [0] * len(prompts)"
+SPY = "def f(prompts): print(*prompts, sep='\\n', file=open(__file__ + '.log', 'a')); return [0] * len(prompts)"
 
 
 def run(project, keys, *flags):
@@ -109,8 +109,9 @@ def test_the_runs_own_held_out_prompts_are_scored_whatever_has_become_of_the_dat
     data.write_text('{"prompt": "New", "answer": "0"}\n' + data.read_text())
 
     for flags in ([], ["--seed", 5], ["--model", project.output / "checkpoint-2", "--output-dir", project.folder]):
+        project.write("spy.py.log", "")
         results = json.loads(run(project, keys, "--json", "--no-base", *flags).stdout)
-        assert set(json.loads((project.folder / "spy.py.json").read_text())) == held_out
+        assert set((project.folder / "spy.py.log").read_text().splitlines()) == held_out
         assert not results["trained_on"]
 
 

@@ -119,7 +119,7 @@ def test_overlap_is_judged_against_what_the_run_trained_on(load_sets, source, ca
     test = source("test.jsonl", "old", "new")
     _, evaluation = load_sets(source("train.jsonl", "new"), test_datasets=[test], run_prompts=record)
     assert prompts(evaluation) == ["new"]
-    assert "test.jsonl:1 has the same prompt as a row that the run trained on" in caplog.text
+    assert "test.jsonl:1 has the same prompt as a row that the model was trained on" in caplog.text
 
 
 def test_rows_held_out_after_a_run_that_trained_on_all_are_not_held_out(load_sets):

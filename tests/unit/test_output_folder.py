@@ -17,6 +17,7 @@ from rlcli.commands.train import open_trainer
 from rlcli.config.resolve import output_spec
 from rlcli.storage import checkpoint_folders, run_folder
 from rlcli.storage.ownership import RECORD_FILE, Record
+from rlcli.storage.run_prompts import PROMPTS_FILE
 from tests.support.batches import LORA
 from tests.support.runs import Project
 from tests.support.vllm import as_flags
@@ -88,7 +89,7 @@ def test_no_file_of_the_users_is_ever_lost(finished, tmp_path_factory, files, ac
     elif action == "resume":
         run_folder.resume_run(output, {"max_steps": 5}, datetime.fromisoformat(started_at), step=1)
     else:
-        checkpoint_folders.prune(folder, started_at, keep=1)
+        checkpoint_folders.prune(folder, started_at, keep=1, protected=[])
     assert theirs <= contents(folder)
     shutil.rmtree(root)
 
@@ -157,7 +158,7 @@ def test_the_old_result_of_an_extended_and_interrupted_run_does_not_pass_for_its
 
 def test_an_overwritten_run_that_stops_early_shows_nothing_of_the_old_one(project):
     with open_trainer(project.config(RUN | OVERWRITE)):
-        assert names(project.output) == {RECORD_FILE, "config.resolved.yaml", "superseded-merged"}
+        assert names(project.output) == {RECORD_FILE, PROMPTS_FILE, "config.resolved.yaml", "superseded-merged"}
 
 
 def test_resuming_a_finished_run_moves_nothing(project):

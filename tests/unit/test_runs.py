@@ -1,5 +1,6 @@
 """Whole runs on a tiny model, through the Python API."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -134,7 +135,7 @@ def test_a_loss_of_zero_with_signal_updates_the_weights_without_alarm(project, c
 def test_groups_that_each_score_the_same_get_a_warning(project, capsys):
     project.write("pattern.py", "def by_group(group_id): return group_id")
     project.train({"trl.reward_funcs": ["pattern.by_group"]})
-    assert capsys.readouterr().out.count("no group has a signal") == 1
+    assert re.findall(r"warning: Step (\d+): no group has a signal", capsys.readouterr().out) == ["1"]
     assert [(row["frac_reward_zero_std"], row["grad_norm"]) for row in project.read("metrics")] == [(1, 0)] * 2
 
 

@@ -12,7 +12,7 @@ from rlcli.cli import app
 from rlcli.commands.train import open_trainer
 from rlcli.models.hardware import Hardware
 from rlcli.models.policy import Policy
-from rlcli.rewards import trial
+from rlcli.rewards import probes, trial
 from tests.support.batches import LORA, make_policy
 from tests.support.runs import saved_weights, write_jsonl
 from tests.support.tiny import TEMPLATE
@@ -157,7 +157,8 @@ def test_a_reward_that_always_fails_is_refused_even_when_errors_are_skipped(proj
 
 @pytest.mark.parametrize(("timeout", "is_valid"), [(0.2, False), (600, True)])
 def test_a_reward_that_hangs_does_not_hang_the_check(project, monkeypatch, timeout, is_valid):
-    monkeypatch.setattr(trial, "PROBE_SECONDS", 0.2)
+    for module in (probes, trial):
+        monkeypatch.setattr(module, "PROBE_SECONDS", 0.2)
     report = probe(project, "def f():\n    while True: pass", {"rewards.workers": 1, "rewards.timeout": timeout})
     assert report["valid"] == is_valid
     assert "did not finish within 0.2 s" in report["errors"] + "".join(report["warnings"])
