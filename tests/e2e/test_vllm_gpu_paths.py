@@ -26,9 +26,10 @@ from vllm.distributed.weight_transfer import nccl_engine
 from rlcli.sampling.vllm.client import RequestRefused
 from rlcli.sampling.vllm.nccl import NcclTransfer
 from rlcli.sampling.vllm.registry import ServerRecord
+from rlcli.system.event_loop import EventLoop
 
 events, broadcast, gathers, errors = [], [], [], []
-client = mock.Mock(get=lambda route: {"world_size": 2}, timeout=60, url="there")
+client = mock.Mock(get=lambda route: {"world_size": 2}, timeout=60, url="there", loop=EventLoop())
 client.post = lambda route, body=None, seconds=0: events.append([route, body])
 nccl_engine.open_trainer_endpoint = mock.Mock()
 nccl_engine.packed_nccl_broadcast_producer = lambda iterator, **_: broadcast.extend(t.sum().item() for _, t in iterator)
