@@ -42,7 +42,7 @@ def cases(folder):
         "hacked": data_flags(folder / "news.jsonl", news)
         | {"trl.reward_funcs": f"[{__file__}:holds_the_answer, {BREVITY}]", "save_steps": 2, "save_total_limit": 0},
         "too-hard": data_flags(folder / "products.jsonl", products)
-        | {"trl.reward_funcs": f"[{{path: rlcli.rewards.math_answer, name: correctness}}, {BREVITY}]", "max_steps": 10},
+        | {"trl.reward_funcs": f"[{{path: rlcli.rewards.math_answer, name: correctness}}, {BREVITY}]"},
         "dead": {"trl.reward_funcs": f"[{__file__}:compares_a_number_with_text, {BREVITY}]", "max_steps": 10},
     }
 

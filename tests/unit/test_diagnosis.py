@@ -115,6 +115,7 @@ def test_a_run_that_learns_has_neither_findings_nor_doubts():
 
 
 ZERO = {"rewards__b__mean": 0, "rewards__b__std": 0, "rewards__b__frac_zero_std": 1}
+ONE_GROUP_VARIES = {"rewards__b__mean": 1 / 64, "rewards__b__std": 0.125, "rewards__b__frac_zero_std": 7 / 8}
 UNSCORED = {"rewards__b__mean": None, "rewards__b__missing_ratio": 1, "rewards__b__frac_zero_std": 1}
 
 
@@ -161,6 +162,10 @@ def test_what_is_no_fault_is_no_finding(changes_at):
     assert judged(changes_at)[0] == []
 
 
+def test_a_reward_that_is_mastered_early_in_a_long_run_leaves_no_doubt():
+    assert judged(lambda step: step > 8 and ZERO | {"rewards__b__mean": 1}, steps=200) == ([], "")
+
+
 def test_one_accident_has_one_way_on_which_goes_back_to_its_first_sign():
     """The answers go at step 15, and from step 17 the model says nothing, for which `a` still pays."""
 
@@ -184,6 +189,7 @@ def test_a_reward_for_the_second_of_two_unshuffled_datasets_is_no_finding():
     [
         ({"steps": 6}, "too short to judge"),
         ({"steps": 3, "changes_at": lambda step: ZERO}, "`b` has not varied within any group so far"),
+        ({"changes_at": lambda step: ZERO | (ONE_GROUP_VARIES if step == 2 else {})}, "in only 0.4% of groups"),
         ({"held_out": []}, "Held-out prompts have not been scored twice"),
         ({"held_out": evaluations(0.2, 0.8, prompts=6)}, "too few prompts to judge"),
         ({"held_out": evaluations(2.5, 0.15, sem=1)}, "went from 2.5 at step 0 down to 0.15"),

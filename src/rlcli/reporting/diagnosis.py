@@ -97,9 +97,6 @@ class Diagnosis:
                 self._note(row, "evaluation", None, best["step"], **values)
         return self._new
 
-    def has_varied(self, reward: str) -> bool:
-        return bool(self._flat[reward].hits)
-
     def _check_signal(self, row: Row) -> None:
         shares = self._latest("frac_reward_zero_std")
         self._has_had_signal |= any(share < 1 for share in shares[-1:])

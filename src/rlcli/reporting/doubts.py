@@ -11,27 +11,46 @@ from rlcli.reporting.diagnosis import (
     held_out_change,
 )
 from rlcli.reporting.exploits import WORDING
-from rlcli.reporting.logs import mean_of
+from rlcli.reporting.logs import Row, mean_of
 from rlcli.reporting.trends import WINDOW
 
 FEWEST_EVALUATION_PROMPTS = 8
+SELDOM = 0.1  # Of groups.
 
 
 def doubts_of(diagnosis: Diagnosis) -> list[str]:
-    return [*_of_learning(diagnosis), *_of_evaluation(diagnosis), *_of_tricks(diagnosis)]
+    return [*_of_learning(diagnosis), *_of_rewards(diagnosis), *_of_evaluation(diagnosis), *_of_tricks(diagnosis)]
 
 
 def _of_learning(diagnosis: Diagnosis) -> Iterator[str]:
     steps, evaluations = diagnosis.history.steps, comparable(diagnosis.history.evaluations)
     held_out_has_risen = bool(evaluations) and held_out_change(evaluations[0], evaluations[-1]) > SURE_OF_EVALUATION
     if len(steps) < 2 * WINDOW:
-        yield f"The run is too short to judge: a trend takes {2 * WINDOW} steps, and it has {len(steps)}."
+        yield f"The run is too short to judge its trends: they take {2 * WINDOW} steps, and it has {len(steps)}."
     elif diagnosis.trend("reward") < 1 and not held_out_has_risen:
         yield "The reward has not risen by more than its noise, so nothing shows that the model has learned."
+
+
+def _of_rewards(diagnosis: Diagnosis) -> Iterator[str]:
+    """The total can rise through one reward alone, while the one that matters is earned once by luck."""
+    steps = diagnosis.history.steps
     for name, weight in diagnosis.weighted_rewards().items():
         is_reported = any((kind, name) in diagnosis.findings for kind in ("flat", "unscored"))
-        if weight and steps and not diagnosis.has_varied(name) and not is_reported:
+        if not weight or not steps or is_reported:
+            continue
+        # A reward that was mastered early, or took off late, is not seldom at that end of the run.
+        overall, first, latest = (_share_varying(part, name) for part in (steps, steps[:WINDOW], steps[-WINDOW:]))
+        if not overall:
             yield f"The reward `{name}` has not varied within any group so far, so it has taught nothing yet."
+        elif max(overall, first, latest) < SELDOM:
+            yield f"The reward `{name}` has varied in only {overall:.1%} of groups, so it has taught little."
+
+
+def _share_varying(steps: list[Row], reward: str) -> float:
+    """Of the groups that the reward scored. The metric counts the others as flat."""
+    scored = 1 - (mean_of(steps, f"rewards/{reward}/missing_ratio") or 0)
+    varying = 1 - (mean_of(steps, f"rewards/{reward}/frac_zero_std") or 0)
+    return varying / scored if scored else 0
 
 
 def _of_evaluation(diagnosis: Diagnosis) -> Iterator[str]:

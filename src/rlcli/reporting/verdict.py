@@ -174,7 +174,7 @@ class Verdict:
             elif reward.share("never") == 1 and len(reward.made_up_scores.union(*reward.given)) == 1:
                 yield (
                     f"Nothing earned {name}: none of {completions} completions, and no made-up answer either. It may "
-                    f"be broken, so check what it gets with `rlcli validate`. If it is only hard: {WARM_START}"
+                    f"be broken, so check what it gets with `rlcli validate`. Or it is only hard. {WARM_START}"
                 )
             elif reward.share("never") == 1:
                 yield f"None of {completions} completions earned {name} in full, and it never varied. {WARM_START}"
