@@ -1,6 +1,7 @@
 import copy
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -208,3 +209,11 @@ def test_attention_masks_do_not_pile_up_over_the_rows_of_a_step(keys, tiny_model
         learn(learner, batch)
     assert 0 < most_alive[1] <= most_alive[2] <= 3, "one for the prompt's window, and two for the completion"
     assert not masks
+
+
+def test_the_same_update_on_two_threads_is_the_same_to_the_last_bit(tiny_model, request):
+    """All completions send a gradient to the prompt's last token. Torch splits that sum only in a row this long."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    changes = [update(tiny_model(), rewards=[range(256)], pack_length=4096)[0] for _ in range(4)]
+    assert all(torch.equal(change, changes[0]) for change in changes)

@@ -61,8 +61,10 @@ class Policy(nn.Module):
             part = RowSlice(self.world.context_group, len(row.ids))
             return self._forward_slice(row, part, attend, temperature, with_router_loss)
         hidden, balance = self._run(row.ids, row.positions, attend, row.real_length if with_router_loss else None)
+        # A prompt's last token is picked many times. With plain indexing, threads would race to sum its gradients.
+        predicting = hidden.index_select(0, row.predictors)
         with self.hardware.autocast():
-            scores = self.head.score(hidden[row.predictors], row.targets, temperature, row.candidates)
+            scores = self.head.score(predicting, row.targets, temperature, row.candidates)
         return scores._replace(router_loss=balance)
 
     def _forward_slice(
@@ -76,8 +78,9 @@ class Policy(nn.Module):
         places = row.predictors - part.start
         is_ours = (places >= 0) & (places < part.size)
         candidates = None if row.candidates is None else row.candidates[is_ours]
+        predicting = hidden.index_select(0, places[is_ours])
         with self.hardware.autocast():
-            scores = self.head.score(hidden[places[is_ours]], row.targets[is_ours], temperature, candidates)
+            scores = self.head.score(predicting, row.targets[is_ours], temperature, candidates)
         logprobs, entropy, candidate_logprobs = (part.combine(values, is_ours) for values in scores[:3])
         return TokenScores(logprobs, entropy, candidate_logprobs, balance)
 
