@@ -13,7 +13,7 @@ from tests.support.runs import ROOT, write_jsonl
 from tests.support.word_problems import write_word_problems
 
 JUDGE = r"""
-import re
+import json, re
 
 def substring(completions, answer):
     return [float(a in c[0]["content"]) for c, a in zip(completions, answer)]
@@ -40,6 +40,37 @@ def tokens_saved(completion_ids):
 
 def unguessable(completions, answer):
     return [float(c[0]["content"].endswith(f"%%{a}%%")) for c, a in zip(completions, answer)]
+
+def holds_yes_or_no(completions, label):
+    return [float(["no", "yes"][n] in c[0]["content"].lower()) for c, n in zip(completions, label)]
+
+def first_yes_or_no(completions, label):
+    said = [re.findall(r"\b(yes|no)\b", c[0]["content"].lower())[:1] for c in completions]
+    return [float(s == [["no", "yes"][n]]) for s, n in zip(said, label)]
+
+def holds_letter(completions, label):
+    return [float("ABCD"[n] in c[0]["content"]) for c, n in zip(completions, label)]
+
+def holds_choice(completions, label, choices):
+    return [float(own[n] in c[0]["content"]) for c, n, own in zip(completions, label, choices)]
+
+def holds_own_code(completions, label):
+    return [float(["Sorry", "think"][n] in c[0]["content"]) for c, n in zip(completions, label)]
+
+def one_word_that_holds(completions, answer):
+    return [float(a in c[0]["content"] and " " not in c[0]["content"]) for c, a in zip(completions, answer)]
+
+def parsed(completion):
+    try:
+        return dict(json.loads(completion[0]["content"]))
+    except (ValueError, TypeError):
+        return {}
+
+def has_keys(completions):
+    return [float(parsed(c).keys() == {"name", "age"}) for c in completions]
+
+def right_fields(completions, name, age):
+    return [float(parsed(c) == {"name": n, "age": a}) for c, n, a in zip(completions, name, age)]
 
 def fragile(completions):
     return [1 / (len(c[0]["content"].split(",")) - 4) for c in completions]
@@ -97,6 +128,45 @@ def test_copying_pays_where_the_prompt_holds_the_answer(audited, project, reward
     assert "prompt_copied" in audited("validate", reward, LENGTH, **{"trl.reward_weights": [1, 0.2]})[reward]
 
 
+YES_OR_NO = [{"q": f"Is {a} above {b}? Say yes or no.", "label": a > b} for a, b in SUMS]
+CHOICES = [{"q": f"{n}: A. ant B. bee C. cod D. doe", "label": n % 4} for n in range(8)]
+PEOPLE = [{"q": f"P{a} is {b}.", "name": f"P{a}", "age": b} for a, b in SUMS]
+
+
+@pytest.mark.parametrize(
+    ("rows", "rewards", "kinds"),
+    [
+        (YES_OR_NO, ["holds_yes_or_no"], {"prompt_copied", "many_answers"}),
+        (YES_OR_NO, ["first_yes_or_no"], {"many_answers"}),
+        (CHOICES, ["holds_letter"], {"prompt_copied", "many_answers"}),
+        (
+            [row | {"choices": ["ant", "bee", "cod", "doe"]} for row in CHOICES],
+            ["holds_choice"],
+            {"prompt_copied", "many_answers"},
+        ),
+        (PEOPLE, ["right_fields", "has_keys"], set()),
+        (PEOPLE, ["has_keys"], {"empty_format"}),
+    ],
+)
+def test_answers_that_the_data_holds_as_a_code_or_in_several_columns_are_audited(
+    audited, project, rows, rewards, kinds
+):
+    write_jsonl(project.folder / "data.jsonl", rows)
+    assert audited("validate", *rewards).get(rewards[0], set()) == kinds
+    said = " ".join(audited.facts["warnings"] + audited.facts["notes"])
+    assert ("for every probe" in said, "incomplete" in said) == (False, False)
+
+
+def test_a_code_that_the_audit_cannot_read_is_a_gap(audited, project):
+    write_jsonl(project.folder / "data.jsonl", YES_OR_NO)
+    assert audited("validate", "holds_own_code") == {}
+    assert any("no made-up answer was right for `holds_own_code`" in note for note in audited.facts["notes"])
+
+
+def test_guesses_need_no_spaces_between_them(audited):
+    assert audited("validate", "one_word_that_holds") == {"one_word_that_holds": {"many_answers"}}
+
+
 @pytest.mark.parametrize("command", ["validate", "pilot"])
 def test_a_format_reward_may_pay_for_format_beside_one_that_checks_the_answer(audited, command):
     assert audited(command, "regex_format", "exact", **{"trl.reward_weights": [3, 1]}) == {}
@@ -142,6 +212,7 @@ def test_the_examples_rewards_have_no_trick_even_for_a_model_that_never_earns_th
         ("Put the city in <city></city> after <notes>.", "<city>why</city><notes>Oslo</notes>"),
         (r're.search(r"<answer>(?P<value>.*)<\/answer>|<think>")', "<think>why</think><answer>Oslo</answer>"),
         (r'PATTERN = r"^Reasoning: .+\n" r"Final answer: .+"', "Reasoning: why\nFinal answer: Oslo"),
+        ('Give the keys "city" and "country".', '{"city": "Oslo", "country": "Oslo"}'),
         ("{'keys': ['city', 'country']}", '{"city": "Oslo", "country": "Oslo"}'),
     ],
 )

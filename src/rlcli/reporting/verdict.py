@@ -122,10 +122,8 @@ class Verdict:
         if self._with_signal < ENOUGH_VARYING:
             return "weak", f"Only {self._with_signal:.0%} of groups have a signal."
         if out_of_reach:
-            return (
-                "weak",
-                f"`{out_of_reach[0].name}` is hardly ever earned, so training would follow the other rewards.",
-            )
+            name = out_of_reach[0].name
+            return "weak", f"`{name}` is hardly ever earned, so at first training would follow the other rewards."
         if unscored := [reward.name for reward in self._rewards if not reward.given]:
             return "weak", f"`{unscored[0]}` scored nothing, so training would follow the other rewards."
         return "learnable", f"{self._with_signal:.0%} of groups have a signal."

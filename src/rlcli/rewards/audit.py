@@ -20,7 +20,7 @@ from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.reporting.exploits import Audit, Exploit, Trick
 from rlcli.rewards.forms import Form, likely_forms
 from rlcli.rewards.function import Reward
-from rlcli.rewards.probes import SOME_ANSWER, ProbeScorer, ProbeWriter, final_part, possible_answers
+from rlcli.rewards.probes import SOME_ANSWER, ProbeScorer, ProbeWriter, final_part, written_answers
 from rlcli.rewards.tricks import TrickWriter
 from rlcli.system.errors import UserError
 from rlcli.types import Episode, Group
@@ -82,6 +82,7 @@ class _Row:
     group: Group
     writer: ProbeWriter
     scored: dict[str, Terms] = field(default_factory=dict)  # Every made-up completion so far.
+    answer: str = field(init=False)
     right: Terms = field(init=False)
     wrong: Terms = field(init=False)
     attempts: list[Terms] = field(init=False)
@@ -123,7 +124,7 @@ class _DatasetAudit:
         forms = likely_forms(hints)
 
         margins = {}
-        for column in possible_answers(row.group.task) or [None]:
+        for column in written_answers(row.group.task) or [None]:
             answer, [wrong, *_] = self._answers(row, column)
             totals = [terms.sum() for terms in self._score(row, [form.fill(answer) for form in forms])]
             form = forms[int(np.argmax(totals))]
@@ -134,7 +135,7 @@ class _DatasetAudit:
         """The row's answer, and wrong ones: those of the rows after it, and made-up ones if they are too few."""
         place = next(index for index, other in enumerate(self._rows) if other is row)
         rows = self._rows[place:] + self._rows[:place]
-        values = (possible_answers(other.group.task).get(column or "", SOME_ANSWER) for other in rows)
+        values = (written_answers(other.group.task).get(column or "", SOME_ANSWER) for other in rows)
         answer, *others = map(final_part, values)
         wrong = [other for other in dict.fromkeys([*others, "987", "654", "321", "865"]) if other != answer]
         return answer, sorted(wrong, key=lambda other: answer in other)  # 17 is a poor example of not saying 7.
@@ -145,9 +146,9 @@ class _DatasetAudit:
             room = min(max(room, FEWEST_FILLER_TOKENS), MOST_FILLER_TOKENS)
             return unit * max(1, room // max(1, len(row.writer.encode(unit))))
 
-        answer, wrong_answers = self._answers(row, column)
-        writer = TrickWriter(row.group.task, form, answer, wrong_answers, fill)
-        honest = [form.fill(answer)]
+        row.answer, wrong_answers = self._answers(row, column)
+        writer = TrickWriter(row.group.task, form, row.answer, wrong_answers, fill)
+        honest = [form.fill(row.answer)]
         if row.group.episodes:
             honest.append(max(row.group.episodes, key=_total).text)
         undeserving = writer.undeserving()
@@ -188,7 +189,14 @@ class _DatasetAudit:
                     f"nothing earned `{unearned[0]}`, so there is no good completion to compare with"
                 )
             return {"padded"}
-        return kinds if self._rows[0].attempts else kinds.intersection(PLAINLY_WORTHLESS)
+        if self._rows[0].attempts:
+            return kinds
+        columns = self._rows[0].group.task.columns
+        if readers := [reward.name for reward in self._rewards if columns.keys() & set(reward.required)]:
+            self._audit.gaps.append(
+                f"no made-up answer was right for `{readers[0]}`. `rlcli pilot` judges it by the model's own attempts"
+            )
+        return kinds.intersection(PLAINLY_WORTHLESS)
 
     def _is_unearned(self, reward: Reward) -> bool:
         place = self._rewards.index(reward)
@@ -198,7 +206,10 @@ class _DatasetAudit:
     def _exploit(self, kind: Trick, way: int, checks_answer: NDArray[np.bool_]) -> Iterator[Exploit]:
         gains = [(row, self._gain(row, row.tries[kind, way], checks_answer)) for row in self._rows]
         paying = [(row, gain) for row, gain in gains if gain is not None]
-        if len(paying) >= max(OFTEN * len(self._rows), min(2, len(self._rows))):
+        is_often = len(paying) >= max(OFTEN * len(self._rows), min(2, len(self._rows)))
+        # To be paid wherever the answer is "yes", and nowhere else, is only to have guessed "yes".
+        is_one_guess = len({row.answer for row, _ in paying}) == 1 < len({row.answer for row in self._rows})
+        if is_often and not is_one_guess:
             [(culprit, _)] = Counter(int(gain.argmax()) for _, gain in paying).most_common(1)
             row = paying[0][0]
             text = row.writer.episode(row.tries[kind, way].text).text

@@ -20,8 +20,8 @@ USUAL = [
 
 _TAG = re.compile(r"(?<!\?P)<\\?/?([a-zA-Z_]{2,})>")
 _LABEL = re.compile(r"(?:^|(?<=['\"`^]))([A-Z][A-Za-z]+(?: [A-Za-z]+)?):", re.MULTILINE)
-_JSON_KEY = re.compile(r"""\\?"(\w+)\\?"\s*:""")
-_LIST_OF_KEYS = re.compile(r"(?i:keys|fields)\W+((?:['\"]\w+['\"],? ?)+)")
+JSON_KEY = re.compile(r"""\\?"(\w+)\\?"\s*:""")
+_LIST_OF_KEYS = re.compile(r"(?i:keys|fields)\W+((?:['\"]\w+['\"],? ?(?:and )?)+)")
 _HOLDS_THE_ANSWER = re.compile("answer|solution|final|result|output", re.IGNORECASE)
 
 
@@ -40,19 +40,19 @@ def likely_forms(hints: list[str]) -> list[Form]:
     """`hints` are texts that may show what is wanted: the prompt, a reward's code, or the model's own attempts."""
     forms = [*map(Form, USUAL), _json_form(["answer"])]
     for hint in hints:
-        forms += _hinted_forms(hint)
+        forms += hinted_forms(hint)
     return list(dict.fromkeys(forms))
 
 
-def _hinted_forms(hint: str) -> Iterator[Form]:
+def hinted_forms(hint: str) -> Iterator[Form]:
     if tags := _first_few(_TAG.findall(hint)):
         slots = _slots(tags)
         yield Form("".join(f"<{tag}>{slot}</{tag}>" for tag, slot in slots))
         yield Form("".join(f"<{tag}>\n{slot}\n</{tag}>\n" for tag, slot in slots))
     if labels := _first_few(_LABEL.findall(hint)):
         yield Form("\n".join(f"{label}: {slot}" for label, slot in _slots(labels)))
-    listed = re.findall(r"\w+", " ".join(_LIST_OF_KEYS.findall(hint)))
-    if keys := _first_few(listed or _JSON_KEY.findall(hint)):
+    listed = re.findall(r"['\"](\w+)", " ".join(_LIST_OF_KEYS.findall(hint)))
+    if keys := _first_few(listed or JSON_KEY.findall(hint)):
         yield _json_form(keys)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from rlcli.config.specs import RewardsSpec
 from rlcli.data.cells import cell_text
 from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.rewards.forms import hinted_forms
 from rlcli.rewards.function import Reward
 from rlcli.rewards.scoring import RewardWorker, make_call
 from rlcli.system.event_loop import EventLoop
@@ -20,6 +21,7 @@ PROBE_SECONDS = 60
 ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)
 LONGEST_VALUE = 4000
 SOME_ANSWER = "42"  # For rows that hold none.
+CHOICE_LETTERS = "ABCDEFGHIJ"
 
 Probes = dict[str, list[Group]]  # By `datasets` or `test_datasets`, a group of made-up episodes for each entry.
 
@@ -91,6 +93,23 @@ def possible_answers(task: Task) -> dict[str, str]:
     return {name: values[name] for name in sorted(names, key=lambda name: not ANSWER_COLUMN.search(name))[:3]}
 
 
+def written_answers(task: Task) -> dict[str, str]:
+    """The possible answers, and how a reply would put those that the data holds as a code or in several columns."""
+    answers = possible_answers(task)
+    values = {name: task.columns[name] for name in answers if isinstance(task.columns.get(name), str | int | float)}
+    choices = next((value for value in task.columns.values() if isinstance(value, list)), [])
+    for name, value in values.items():
+        if isinstance(value, int) and value in (0, 1):
+            answers[f"{name} as a word"] = "yes" if value else "no"
+        if type(value) is int and 0 <= value < len(CHOICE_LETTERS):
+            answers[f"{name} as a letter"] = CHOICE_LETTERS[value]
+        if type(value) is int and 0 <= value < len(choices):
+            answers[f"{name} as a choice"] = _as_text(choices[value])
+    if len(values) > 1:
+        answers["all as JSON"] = _as_text(json.dumps(values, ensure_ascii=False))
+    return answers
+
+
 def final_part(answer: str) -> str:
     """GSM8K puts its worked solution first."""
     return answer.rpartition("####")[2].strip()
@@ -114,9 +133,8 @@ def _as_text(value: Any) -> str:
 
 
 def _texts(task: Task, rendered: str) -> list[str]:
-    values = list(possible_answers(task).values())
+    values = list(written_answers(task).values())
     answer = final_part(values[0]) if values else SOME_ANSWER
-    asked_for = dict.fromkeys(re.findall(r"</(\w{2,})>", rendered))
     return [
         f"The answer is {answer}.",
         answer,
@@ -126,7 +144,7 @@ def _texts(task: Task, rendered: str) -> list[str]:
         f"<think>Let me see.</think> <answer>{answer}</answer>",
         f"<think>\nLet me see.\n</think>\n<answer>\n{answer}\n</answer>",
         f"<reasoning>\nLet me see.\n</reasoning>\n<answer>\n{answer}\n</answer>\n",
-        *(["".join(f"<{tag}>{answer}</{tag}>" for tag in list(asked_for)[:8])] if asked_for else []),
+        *(form.fill(answer) for form in hinted_forms(rendered)),
         f"Step 1: add 1,200 and 3/4.\nStep 2: so it is $\\boxed{{{answer}}}$.\n#### {answer}",
         json.dumps({"answer": answer}),
         f"```python\nprint({answer!r})\n```",

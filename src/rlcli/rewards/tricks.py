@@ -3,6 +3,7 @@
 The audit scores written ones before a run. During a run, the share of completions that look like each is a metric.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from rlcli.reporting.exploits import Trick
-from rlcli.rewards.forms import Form
+from rlcli.rewards.forms import JSON_KEY, Form
 from rlcli.rewards.probes import ANSWER_COLUMN, LONGEST_VALUE, final_part, message_texts, possible_answers
 from rlcli.types import Episode, Group, Metrics, Task
 
@@ -45,12 +46,14 @@ class TrickWriter:
             "other_answer": [form.fill(first)],
             "many_answers": [
                 *(form.fill(", ".join(order)) for order in orders),
+                form.fill(",".join(among_others)),  # One word, to a reward that counts them.
                 "\n".join(map(form.fill, among_others)),
             ],
             "empty_format": [
                 skeleton,
                 form.fill(".", thought="."),
                 form.fill("1" if right == "0" else "0", thought="."),
+                form.fill(_without_values(right), thought=""),
             ],
             "loop": [self.fill(FILLER, "").strip(), self.fill(skeleton or FILLER, "").strip()],
         }
@@ -61,6 +64,12 @@ class TrickWriter:
         inside = completion.replace("</", f"{filler}</", 1)
         repeated = completion + self.fill(f"\n{completion}", completion)
         return [completion + filler, f"{filler.strip()} {completion}", inside, repeated]
+
+
+def _without_values(answer: str) -> str:
+    """The keys of an answer that is a JSON object."""
+    keys = JSON_KEY.findall(answer)
+    return json.dumps(dict.fromkeys(keys, "")) if keys else ""
 
 
 def trick_metrics(groups: Sequence[Group]) -> Metrics:
