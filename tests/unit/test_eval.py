@@ -19,7 +19,13 @@ from tests.support.tiny import make_tokenizer
 from tests.support.vllm import as_flags
 
 HELD_OUT = {"val_set_size": 4}
-SPY = "def f(prompts): print(*prompts, sep='\\n', file=open(__file__ + '.log', 'a')); return [0] * len(prompts)"
+SPY = """
+def f(prompts, completions):
+    if "-987.5" not in completions:  # That is one of the probes with which rewards are checked at the start.
+        with open(__file__ + ".log", "a") as log:
+            print(*prompts, sep="\\n", file=log)
+    return [0] * len(prompts)
+"""
 
 
 def run(project, keys, *flags):
