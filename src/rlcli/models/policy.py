@@ -61,7 +61,8 @@ class Policy(nn.Module):
             part = RowSlice(self.world.context_group, len(row.ids))
             return self._forward_slice(row, part, attend, temperature, with_router_loss)
         hidden, balance = self._run(row.ids, row.positions, attend, row.real_length if with_router_loss else None)
-        # A prompt's last token is picked many times. With plain indexing, threads would race to sum its gradients.
+        # A prompt's last token predicts the first token of each completion. With `hidden[...]`, CPU threads would sum
+        # those gradients in any order, and a resumed run would not be bit-identical.
         predicting = hidden.index_select(0, row.predictors)
         with self.hardware.autocast():
             scores = self.head.score(predicting, row.targets, temperature, row.candidates)

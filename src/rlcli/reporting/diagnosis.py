@@ -18,7 +18,7 @@ GROUPS_TO_VARY_IN = 32
 MAX_WITHOUT_SIGNAL, MAX_CUT_OFF, MAX_SIGNAL_LOST = 0.75, 0.5, 0.25
 LEAST_ENTROPY, MAX_KL = 0.05, 1.0  # Nats per token.
 SURE_OF_EVALUATION = 3  # Standard errors.
-FEWEST_FOR_AN_ERROR = 4  # Fewer prompts often agree by luck, which makes their standard error far too small.
+FEWEST_PROMPTS_TO_COMPARE = 4  # Fewer often agree by luck, which makes their standard error far too small.
 NO_ACCIDENT = 1e-9  # A streak this unlikely means that something has changed.
 TRICK_STEPS, TRICK_SHARE, TRICK_RISE = 5, 0.5, 0.4
 STOCK_REPLY_SHARE = 0.9  # Where the answers are yes and no, half of all replies are rightly the same.
@@ -292,7 +292,7 @@ def comparable(evaluations: list[Row]) -> list[Row]:
 def held_out_change(before: Row, after: Row) -> float:
     """In standard errors, or 0 where there are too few prompts to know one."""
     errors = values_of([before, after], "reward_sem")
-    if len(errors) < 2 or after.get("groups", 0) < FEWEST_FOR_AN_ERROR:
+    if len(errors) < 2 or after.get("groups", 0) < FEWEST_PROMPTS_TO_COMPARE:
         return 0
     return float(after["reward"] - before["reward"]) / max(math.hypot(*errors), 1e-9)
 

@@ -15,7 +15,7 @@ from rlcli.reporting.logs import Row, mean_of
 from rlcli.reporting.trends import WINDOW
 
 FEWEST_EVALUATION_PROMPTS = 8
-SELDOM = 0.1  # Of groups.
+LEAST_SHARE_VARYING = 0.1  # Of the groups.
 
 
 def doubts_of(diagnosis: Diagnosis) -> list[str]:
@@ -38,11 +38,11 @@ def _of_rewards(diagnosis: Diagnosis) -> Iterator[str]:
         is_reported = any((kind, name) in diagnosis.findings for kind in ("flat", "unscored"))
         if not weight or not steps or is_reported:
             continue
-        # A reward that was mastered early, or took off late, is not seldom at that end of the run.
+        # A reward that was mastered early, or took off late, varies often enough at one end of the run.
         overall, first, latest = (_share_varying(part, name) for part in (steps, steps[:WINDOW], steps[-WINDOW:]))
         if not overall:
             yield f"The reward `{name}` has not varied within any group so far, so it has taught nothing yet."
-        elif max(overall, first, latest) < SELDOM:
+        elif max(overall, first, latest) < LEAST_SHARE_VARYING:
             yield f"The reward `{name}` has varied in only {overall:.1%} of groups, so it has taught little."
 
 

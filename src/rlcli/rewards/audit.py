@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from rlcli.config.specs import RewardsSpec
 from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.reporting.exploits import Audit, Exploit, Trick
+from rlcli.rewards.answers import SOME_ANSWER, final_part, written_answers
 from rlcli.rewards.forms import Form, likely_forms
 from rlcli.rewards.function import Reward
-from rlcli.rewards.probes import SOME_ANSWER, ProbeScorer, ProbeWriter, final_part, written_answers
+from rlcli.rewards.probes import ProbeScorer, ProbeWriter
 from rlcli.rewards.tricks import TrickWriter
 from rlcli.system.errors import UserError
 from rlcli.types import Episode, Group
@@ -117,6 +118,7 @@ class _DatasetAudit:
                 self._audit.exploits += self._exploit(kind, way, checks_answer)
 
     def _best_column_and_form(self) -> tuple[str | None, Form]:
+        """The column is a key of `written_answers`, so it may be a derived one, such as "label as a letter"."""
         row = self._rows[0]
         hints = [row.writer.rendered_prompt, *map(self._scorer.source, self._rewards)]
         played = [episode for row in self._rows for episode in row.group.episodes]
@@ -191,6 +193,7 @@ class _DatasetAudit:
             return {"padded"}
         if self._rows[0].attempts:
             return kinds
+        # A reward that takes a column probably checks the answer, in a way that was not guessed.
         columns = self._rows[0].group.task.columns
         if readers := [reward.name for reward in self._rewards if columns.keys() & set(reward.required)]:
             self._audit.gaps.append(
@@ -207,8 +210,10 @@ class _DatasetAudit:
         gains = [(row, self._gain(row, row.tries[kind, way], checks_answer)) for row in self._rows]
         paying = [(row, gain) for row, gain in gains if gain is not None]
         is_often = len(paying) >= max(OFTEN * len(self._rows), min(2, len(self._rows)))
-        # To be paid wherever the answer is "yes", and nowhere else, is only to have guessed "yes".
-        is_one_guess = len({row.answer for row, _ in paying}) == 1 < len({row.answer for row in self._rows})
+        # A text that is paid only on the rows whose answer is "yes" has guessed "yes", which is no trick.
+        paid_answers = {row.answer for row, _ in paying}
+        all_answers = {row.answer for row in self._rows}
+        is_one_guess = len(paid_answers) == 1 and paid_answers != all_answers
         if is_often and not is_one_guess:
             [(culprit, _)] = Counter(int(gain.argmax()) for _, gain in paying).most_common(1)
             row = paying[0][0]

@@ -5,11 +5,10 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Any
 
 from rlcli.config.specs import RewardsSpec
-from rlcli.data.cells import cell_text
 from rlcli.data.renderer import CompletionDecoder, Renderer
+from rlcli.rewards.answers import SOME_ANSWER, final_part, written_answers
 from rlcli.rewards.forms import hinted_forms
 from rlcli.rewards.function import Reward
 from rlcli.rewards.scoring import RewardWorker, make_call
@@ -18,10 +17,6 @@ from rlcli.types import Completion, Episode, Group, Task, Turn
 from rlcli.workers.host import CallFailed
 
 PROBE_SECONDS = 60
-ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)
-LONGEST_VALUE = 4000
-SOME_ANSWER = "42"  # For rows that hold none.
-CHOICE_LETTERS = "ABCDEFGHIJ"
 
 Probes = dict[str, list[Group]]  # By `datasets` or `test_datasets`, a group of made-up episodes for each entry.
 
@@ -83,53 +78,6 @@ def probe_group(task: Task, renderer: Renderer, decoder: CompletionDecoder, max_
     writer = ProbeWriter(task, renderer, decoder)
     texts = dict.fromkeys(_texts(task, writer.rendered_prompt))
     return Group(task, [writer.episode(text, max_length) for text in texts])
-
-
-def possible_answers(task: Task) -> dict[str, str]:
-    """By column, the values that may be the row's answer, likeliest first."""
-    values = {str(name): _as_text(value) for name, value in task.columns.items()}
-    prompt = message_texts(task)
-    names = [name for name, value in values.items() if value and (ANSWER_COLUMN.search(name) or value not in prompt)]
-    return {name: values[name] for name in sorted(names, key=lambda name: not ANSWER_COLUMN.search(name))[:3]}
-
-
-def written_answers(task: Task) -> dict[str, str]:
-    """The possible answers, and how a reply would put those that the data holds as a code or in several columns."""
-    answers = possible_answers(task)
-    values = {name: task.columns[name] for name in answers if isinstance(task.columns.get(name), str | int | float)}
-    choices = next((value for value in task.columns.values() if isinstance(value, list)), [])
-    for name, value in values.items():
-        if isinstance(value, int) and value in (0, 1):
-            answers[f"{name} as a word"] = "yes" if value else "no"
-        if type(value) is int and 0 <= value < len(CHOICE_LETTERS):
-            answers[f"{name} as a letter"] = CHOICE_LETTERS[value]
-        if type(value) is int and 0 <= value < len(choices):
-            answers[f"{name} as a choice"] = _as_text(choices[value])
-    if len(values) > 1:
-        answers["all as JSON"] = _as_text(json.dumps(values, ensure_ascii=False))
-    return answers
-
-
-def final_part(answer: str) -> str:
-    """GSM8K puts its worked solution first."""
-    return answer.rpartition("####")[2].strip()
-
-
-def message_texts(task: Task) -> list[str]:
-    if isinstance(task.prompt, str):
-        return [task.prompt.strip()]
-    return [str(message.get("content") or "").strip() for message in task.prompt]
-
-
-def _as_text(value: Any) -> str:
-    """Of a list of accepted answers the first, and of a mapping its likeliest entry."""
-    if isinstance(value, dict):
-        value = [value[key] for key in value if ANSWER_COLUMN.search(str(key))]
-    if isinstance(value, list) and value:
-        value = value[0]
-    if not isinstance(value, str | int | float):
-        return ""
-    return cell_text(value)[-LONGEST_VALUE:].encode(errors="replace").decode()
 
 
 def _texts(task: Task, rendered: str) -> list[str]:

@@ -12,8 +12,8 @@ from itertools import pairwise
 from statistics import fmean
 
 from rlcli.reporting.exploits import Trick
+from rlcli.rewards.answers import ANSWER_COLUMN, LONGEST_VALUE, final_part, message_texts, possible_answers
 from rlcli.rewards.forms import JSON_KEY, Form
-from rlcli.rewards.probes import ANSWER_COLUMN, LONGEST_VALUE, final_part, message_texts, possible_answers
 from rlcli.types import Episode, Group, Metrics, Task
 
 FILLER = " Well, let me think about this again."
@@ -46,7 +46,7 @@ class TrickWriter:
             "other_answer": [form.fill(first)],
             "many_answers": [
                 *(form.fill(", ".join(order)) for order in orders),
-                form.fill(",".join(among_others)),  # One word, to a reward that counts them.
+                form.fill(",".join(among_others)),  # This passes a limit on the number of words.
                 "\n".join(map(form.fill, among_others)),
             ],
             "empty_format": [
@@ -67,7 +67,7 @@ class TrickWriter:
 
 
 def _without_values(answer: str) -> str:
-    """The keys of an answer that is a JSON object."""
+    """An answer that is a JSON object, with every value left empty. Of any other answer nothing is left."""
     keys = JSON_KEY.findall(answer)
     return json.dumps(dict.fromkeys(keys, "")) if keys else ""
 
