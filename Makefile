@@ -9,14 +9,18 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 demo: .venv/installed
 	$(BIN)/rlcli train configs/examples/quickstart.yaml --overwrite-output-dir
 
-test: .venv/installed
+test: .venv/torchvision
 	$(PYTEST)
 
-test-unit: .venv/installed
+test-unit: .venv/torchvision
 	$(PYTEST) tests/unit
 
 # Real vLLM for the tests, which skip without it. Takes a few minutes and 3.5 GB.
 test-vllm-env: .venv-vllm/installed
+
+.venv/torchvision: scripts/install_test_torchvision.sh .venv/installed
+	$< .venv
+	touch $@
 
 .venv-vllm/installed: scripts/install_test_vllm.sh
 	PYTHON=$(PYTHON) $<

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from rlcli.system.event_loop import EventLoop
+from tests.support.published import save_published
 from tests.support.runs import ROOT, Project
 from tests.support.tiny import save_model
 
@@ -52,6 +53,12 @@ def quick_start_of_processes():
 def tiny_model(tmp_path_factory):
     """The folder of a tiny model of the named architecture."""
     return cache(lambda name="llama", **settings: save_model(tmp_path_factory.mktemp(name), name, **settings))
+
+
+@pytest.fixture(scope="session")
+def published_model(tmp_path_factory):
+    """The folder of a tiny model in its published class."""
+    return cache(lambda name, **settings: save_published(tmp_path_factory.mktemp(name), name, **settings))
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 Task --play--> Episode --score--> Group --credit--> Sample --learner--> new weights
 """
 
-from dataclasses import dataclass, field
+import hashlib
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:  # Reward workers import this file, and start faster without numpy.
@@ -17,10 +18,14 @@ StopReason = Literal["stop", "length", "max_tool_calls"]  # `stop` is an end tok
 
 @dataclass(frozen=True)
 class Image:
-    """A picture as a dataset holds it: the bytes of a file, or that file's path."""
+    """The bytes of a picture's file. They travel with it, so that no other process needs to find the file."""
 
-    data: bytes | None = field(default=None, repr=False)
-    path: str | None = None
+    data: bytes = field(repr=False)
+    path: str | None = field(default=None, compare=False)  # Or its URL, as the dataset gives it.
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,11 @@ class ModelInput:
     images: tuple[Image, ...] = ()
     # Those of its task, with which the template also renders what follows a tool call.
     template_inputs: dict[str, Any] = field(default_factory=dict, compare=False)
+    # With images, `ids` has all of their tokens, and this has one placeholder for each, which vLLM expands itself.
+    unexpanded_ids: list[int] | None = field(default=None, compare=False)
+
+    def followed_by(self, ids: list[int]) -> "ModelInput":
+        return replace(self, ids=self.ids + ids, unexpanded_ids=self.unexpanded_ids and self.unexpanded_ids + ids)
 
 
 @dataclass(frozen=True)

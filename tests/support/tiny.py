@@ -43,8 +43,6 @@ PACKED = {
     "qwen3_moe": EXPERTS,
     "qwen2_moe": EXPERTS | MIXED | {"use_sliding_window": True, "shared_expert_intermediate_size": 16},
     "mixtral": WINDOW | UNBALANCED | {"num_local_experts": 4},
-}
-FALLBACK = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
@@ -54,10 +52,9 @@ FALLBACK = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
     },
-    "mamba": {"state_size": 4, "initializer_range": 0.1},
     "gpt_oss": MIXED | UNBALANCED | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
-    "bloom": {},
 }
+FALLBACK = {"mamba": {"state_size": 4, "initializer_range": 0.1}, "bloom": {}}
 ARCHITECTURES = PACKED | FALLBACK
 # transformers keeps this one's router in float32.
 OTHERS = {"glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}}

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rlcli.data.renderer import CompletionDecoder
-from rlcli.models import probe
 from rlcli.models.head import Head
+from rlcli.models.row_mixer import RowMixer
 from rlcli.system.errors import UserError
 from rlcli.training.packing import make_micro_batch, pack_pieces
 from rlcli.types import Batch, Episode, Group, Task, Turn
@@ -84,9 +84,9 @@ def test_sampler_logprobs_equal_the_trainers_and_the_plain_models(name, tiny_mod
     assert learn(learner, Batch(list(groups.values())))["sampler/logprob_gap"] < 1e-5
 
 
-def test_a_hybrid_that_its_config_does_not_announce_is_found_by_trying(tiny_model, monkeypatch, caplog):
+def test_state_that_leaks_from_one_completion_into_the_next_is_found_by_trying(tiny_model, monkeypatch, caplog):
     caplog.set_level("INFO", logger="rlcli")
-    monkeypatch.setattr(probe, "PACKABLE_LAYERS", {"conv", "full_attention"})
+    monkeypatch.setattr(RowMixer, "convolve", lambda self, convolve, inputs, reach: convolve(inputs[None])[0])
     assert not make_policy(make_config(tiny_model("lfm2"))).shares_prompts
     assert "carries state along the row" in caplog.text
 

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import onednn
-from rlcli.models.attention import LayerOptions
 from rlcli.models.hardware import Hardware
+from rlcli.models.kernels import LayerOptions
 from rlcli.sampling.builtin.runners import SharedPromptRunner, _LayerCache
 from tests.support.batches import (
     LORA,
@@ -56,7 +56,7 @@ def test_the_built_in_sampler_does_not_round_attention_scores(tiny_model):
     own = [torch.empty(1, 2, 1, 16, dtype=torch.bfloat16) for _ in range(2)]
     runner._caches[None], runner._length = _LayerCache(keys[:, :, :9], values[:, :, :9], *own), 1
     with BFLOAT16.autocast():
-        output = runner._attend(None, query[:, :, 0], keys[:, :, 9], values[:, :, 9], LayerOptions(0.3))
+        output = runner.attend(None, query[:, :, 0], keys[:, :, 9], values[:, :, 9], LayerOptions(0.3))
 
     expected = (query.double() @ keys.double().mT * 0.3).softmax(-1) @ values.double()
     assert relative_error(output, expected[:, :, 0]) < 0.01

@@ -4,12 +4,27 @@ import pytest
 import torch
 
 from rlcli.commands.selftest.checks import CHECKS, Machine, run_check
+from rlcli.commands.train import open_trainer
 from rlcli.data.renderer import CompletionDecoder
+from rlcli.models.anatomy import fused_experts
 from rlcli.models.hardware import Hardware
+from rlcli.models.kernels import sdpa_kernel
+from rlcli.models.recurrence import tree_scan
 from rlcli.planning.plan import visible_gpus
 from rlcli.sampling.vllm.command import which_vllm
-from tests.support.batches import LORA, make_batch, make_config, make_learner, make_sampler, requests_for, weight_change
-from tests.support.plain import load_plain, plain_logprobs, relative_error
+from tests.support.batches import (
+    LORA,
+    make_batch,
+    make_config,
+    make_learner,
+    make_sampler,
+    perturb,
+    requests_for,
+    weight_change,
+)
+from tests.support.plain import flat, load_plain, plain_logprobs, relative_error
+from tests.support.published import MODELS
+from tests.support.replay import PLAIN_STEP, Replay, load_published, weights_of, write_data
 from tests.support.runs import saved_weights
 from tests.support.tiny import ARCHITECTURES, PACKED, make_tokenizer
 
@@ -49,6 +64,31 @@ def test_the_update_and_the_samples_are_those_of_a_cpu(name, dtype, tiny_model):
     expected, _ = weight_change(make_learner(config), make_batch(REWARDS, config))
     change, _ = weight_change(learner, make_batch(REWARDS, config))
     assert relative_error(change.cpu(), expected) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("name", MODELS)
+def test_todays_models_take_the_fast_path_and_give_the_update_of_a_plain_replay(name, tuning, project, published_model):
+    base, start = published_model(name, initializer_range=0.05), None
+    write_data(project, name)
+    keys = PLAIN_STEP | {"base_model": base} | (LORA if tuning == "lora" else {"freeze_mm_modules": False})
+    with open_trainer(project.config(keys)) as trainer:
+        kernels = trainer.learner.policy.kernels
+        assert kernels.attention is not sdpa_kernel
+        assert (kernels.scan is tree_scan) == name.startswith("qwen3_5")
+        if tuning == "lora":
+            perturb(trainer.learner.policy, size=0.02)
+            trainer.exporter.save_adapter(start := project.folder / "start")
+        trainer.run()
+
+    plain = load_published(base, start)
+    before, after = weights_of(plain), weights_of(load_published(base, project.output))
+    expected = Replay(base, project.folder).step(plain, project.read("rollouts"))
+    error = relative_error(flat(after[weight] - before[weight] for weight in before), flat(expected.values()))
+    print(f"{name} {tuning}: {error:.4f}")
+    # Rounding sends a few tokens to another expert.
+    assert error < (0.3 if fused_experts(plain) else LIMITS[torch.bfloat16])
+    assert project.read("metrics")[0]["sampler/logprob_gap"] < 0.03
 
 
 @pytest.mark.parametrize("keys", [{}, LORA, LORA | {"adapter": "qlora"}], ids=["full", "lora", "qlora"])

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
-from rlcli.models.attention import LayerOptions, sdpa_kernel, torch_varlen_kernel
-from rlcli.models.rows import Segment, build_row
+from rlcli.models.kernels import LayerOptions, sdpa_kernel, torch_varlen_kernel
+from rlcli.models.row_mixer import Kernels, RowMixer
+from rlcli.models.rows import Segment, Tokens, build_row
 from rlcli.training.packing import blank_sample, cost, pack_pieces, row_length
 from rlcli.types import ModelInput
 from tests.support.batches import CPU
@@ -98,7 +99,9 @@ def test_each_completion_attends_to_its_prompt_and_itself(kernel, shape, window)
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(varlen, "varlen_attn", varlen_as_documented)
-        actual = row.attend(kernel, None, query, key, value, LayerOptions(0.4, window))
+        actual = RowMixer(row, Tokens(row.ids, row.positions), Kernels(kernel)).attend(
+            None, query, key, value, LayerOptions(0.4, window)
+        )
 
     for group in groups:
         for sample in group:

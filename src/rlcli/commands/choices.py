@@ -31,7 +31,7 @@ def with_adapters_own_settings(config: Config) -> Config:
         return config
     lora = asdict(stored_lora(config.locate(config.lora_model_dir)))
     settings = {f"lora_{name}": value for name, value in lora.items() if f"lora_{name}" in Config.model_fields}
-    return with_settings(config, settings | {"peft_use_rslora": lora["use_rslora"]})
+    return with_settings(config, settings | {f"peft_{name}": lora[name] for name in ("use_rslora", "use_dora")})
 
 
 def with_stored_step_size(config: Config, checkpoint: Checkpoint) -> Config:

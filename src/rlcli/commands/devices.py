@@ -77,7 +77,7 @@ def describe_run(
         layout=layout,
         trainers=layout.processes,
         dtype="bfloat16" if is_bfloat16 else "float32",
-        is_quantised=config.adapter == "qlora",
+        is_quantised=config.adapter == "qlora" or size.is_stored_in_four_bits,
         optimizer=config.optimizer,
         has_reference=bool(trl.beta),
         offloads=config.fsdp.offload_params and bool(gpus),

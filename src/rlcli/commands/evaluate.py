@@ -18,7 +18,7 @@ from rlcli.models.lora import stored_lora
 from rlcli.parallel.world import World
 from rlcli.rollout.stream import GroupRunner
 from rlcli.storage.checkpoint_folders import STATE_FILE
-from rlcli.storage.checkpoints import open_checkpoint
+from rlcli.storage.checkpoints import Checkpoint, open_checkpoint
 from rlcli.system.errors import Problems, UserError, first_line
 from rlcli.system.scratch import clear_abandoned, scratch_folder
 from rlcli.types import Batch
@@ -52,12 +52,12 @@ def ready_to_score(
         engine, sampler, runner = build.start(run, plan_here(run, world), world, scratch, stack)
         sampler.sync(version=0)
         if checkpoint:
-            engine.tensors.load(checkpoint, with_optimizer=False)
+            engine.tensors.load(checkpoint.path, checkpoint.format, with_optimizer=False)
             sampler.sync(version=1)
         yield run, runner
 
 
-def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Path | None]:
+def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Checkpoint | None]:
     """The model to load, and the checkpoint whose weights then replace its own."""
     # Under QLoRA the base stays in 4 bits, so that the difference from it is what the adapter has learned.
     base = replace(resolve.model_spec(config), lora=None, is_frozen=True)
@@ -67,7 +67,7 @@ def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Path | No
     if name == config.lora_model_dir or _is_adapter(name, folder):
         return replace(base, lora=stored_lora(source)), None
     if folder and (folder / STATE_FILE).exists():
-        return replace(base, is_quantised=False, is_frozen=False), open_checkpoint(folder).path
+        return replace(base, is_quantised=False, is_frozen=False), open_checkpoint(folder)
     if folder and not (folder / "config.json").exists():
         raise UserError(f"--model: {folder} holds no model, adapter or checkpoint. Give one, or train first.")
     tokenizer = replace(base.tokenizer, name=source, key="base_model", revision=None)

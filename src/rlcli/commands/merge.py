@@ -12,6 +12,7 @@ from rlcli.data.turn_end import with_end_of_template
 from rlcli.models.hardware import Hardware, select_hardware
 from rlcli.models.loading import end_of_turn_ids, load_model_config, load_policy
 from rlcli.models.lora import stored_lora
+from rlcli.models.quantised import as_stored
 from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.world import World
 from rlcli.storage.export import Exporter
@@ -29,6 +30,7 @@ def merge_adapter(config: Config, adapter: Path) -> Path:
         raise UserError(f"{target} exists. Move it away, or replace it with --overwrite-output-dir.")
     model = replace(resolve.model_spec(config), lora=stored_lora(str(adapter.resolve())))
     tokenizer, model_config = load_tokenizer(model.tokenizer), load_model_config(model)
+    model = as_stored(model, model_config)
     # The CPU has more memory, but a base must be quantised on the kind of device on which it was for training.
     device = select_hardware(model).device if model.is_quantised else torch.device("cpu")
     policy = GatheredPolicy(load_policy(model, len(tokenizer), Hardware(device, torch.float32), World()))
@@ -36,5 +38,5 @@ def merge_adapter(config: Config, adapter: Path) -> Path:
     renderer = Renderer(tokenizer, config.trl.chat_template_kwargs)
     if renderer.has_template:
         end_ids = with_end_of_template(end_ids, renderer, config.rollout.stop)
-    Exporter(output, policy, tokenizer, end_ids, model_config.get_text_config().vocab_size).save_merged(target)
+    Exporter(output, model, policy, tokenizer, end_ids, model_config).save_merged(target)
     return target

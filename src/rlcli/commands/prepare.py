@@ -3,7 +3,7 @@
 import os
 import shutil
 import sysconfig
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, set_seed
 
 from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen, with_stored_step_size
 from rlcli.config import resolve
-from rlcli.config.notes import log_notes
+from rlcli.config.notes import log_notes, note_without_images
 from rlcli.config.origin import dotted
 from rlcli.config.rules import broken_rules
 from rlcli.config.schedule import make_schedule
@@ -25,8 +25,9 @@ from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
 from rlcli.data.tasks import TaskSet, check_sources, load_tasks, trained_prompts, warn_of_blanks
 from rlcli.data.tool_formats import ToolFormat, choose_format
 from rlcli.data.turn_end import with_end_of_template
-from rlcli.models.loading import end_of_turn_ids, load_model_config
-from rlcli.models.probe import is_hybrid
+from rlcli.models.loading import end_of_turn_ids, load_model_config, processor_for
+from rlcli.models.probe import recurrent_layers
+from rlcli.models.quantised import as_stored
 from rlcli.planning.plan import visible_gpus
 from rlcli.planning.workload import ModelSize, measure_model
 from rlcli.rewards.function import Reward
@@ -99,11 +100,13 @@ def prepare(
     if not evaluated:
         config, checkpoint = check_training(config, layout, problems, here)
     model = evaluated or resolve.model_spec(config)
-    if runs_here:
-        check_machine(config, model, here)
     set_seed(config.seed)  # Transforms may draw random numbers.
 
     model_config, model_size = check_model(config, model, layout, problems)
+    if model_size and model_size.is_stored_in_four_bits:
+        model = replace(model, is_quantised=True)
+    if runs_here:
+        check_machine(config, model, here)
     tokenizer = None
     if model_config or config.tokenizer_config:
         tokenizer = problems.attempt(load_tokenizer, model.tokenizer)
@@ -117,6 +120,7 @@ def prepare(
     tool_format = choose_format(tokenizer, [tool.schema for tool in tools], variables) if tools else None
     renderer = tool_format.renderer if tool_format else Renderer(tokenizer, variables)
     renderer.fix_date(started_at)
+    renderer.processor = processor_for(model, model_config, tokenizer) if model_config else None
     context = context_length(config, model_config)
     earlier = _earlier_runs(config, checkpoint)
     sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context, run_prompts, earlier)
@@ -126,6 +130,9 @@ def prepare(
     training, evaluation = sets
     has_chats = any(tasks.has_chats for tasks in sets if tasks)
     warn_of_unread_variables(variables, renderer, has_chats)
+    model = replace(model, most_images=max(tasks.most_images for tasks in sets if tasks))
+    if not model.most_images:
+        note_without_images(config)
 
     schedule = None
     if not evaluated and (
@@ -172,6 +179,7 @@ def check_model(
         problems.add(f"`{dotted(path)}` is a secret that was left out when this config was written. Put it back.")
     if (model_config := problems.attempt(load_model_config, model)) is None:
         return None, None
+    problems.attempt(as_stored, model, model_config)
     problems.attempt(_check_context_size, model_config, layout.context)
     return model_config, problems.attempt(measure_model, model, model_config, config.trl.router_aux_loss_coef)
 
@@ -216,7 +224,7 @@ def _check_rewards(config: Config, probes: Probes, schedule: Schedule | None, pr
 
 def _check_context_size(model_config: PreTrainedConfig, size: int) -> None:
     heads = getattr(model_config.get_text_config(), "num_attention_heads", None)
-    if size > 1 and (is_hybrid(model_config) or not heads):
+    if size > 1 and (recurrent_layers(model_config) or not heads):
         raise UserError("`context_parallel_size`: this model has layers that cannot split a row. Set it to 1.")
     if heads and size > heads:
         best = ", ".join(str(divisor) for divisor in range(1, heads + 1) if heads % divisor == 0)

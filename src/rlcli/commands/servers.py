@@ -14,7 +14,9 @@ from rlcli.commands.prepare import Run
 from rlcli.config.resolve import server_spec
 from rlcli.config.schema import Config
 from rlcli.config.specs import ModelSpec
+from rlcli.models.anatomy import is_multimodal, placeholder_ids
 from rlcli.models.loading import load_base_model
+from rlcli.models.quantised import FOUR_BIT, stored_format
 from rlcli.planning.plan import DevicePlan
 from rlcli.sampling.vllm import registry
 from rlcli.sampling.vllm.command import ServeCommand, check_version, installed_version, require_executable
@@ -22,9 +24,11 @@ from rlcli.sampling.vllm.connection import Connection, ServerUse
 from rlcli.sampling.vllm.proof import PROBE_TEXT, PROBE_TOKENS
 from rlcli.sampling.vllm.registry import ServerRecord, find_servers, new_server
 from rlcli.sampling.vllm.server import OwnServer, Server
+from rlcli.storage.base_files import save_processor
 from rlcli.system import network
 from rlcli.system.errors import RunError
 from rlcli.system.event_loop import EventLoop
+from rlcli.types import ModelInput
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +79,9 @@ def connect(run: Run, devices: DevicePlan, output: Path, loop: EventLoop, stack:
             sleeps=sleeps,
             corrects=bool(config.rollout.async_steps or config.trl.vllm_importance_sampling_correction),
             versions_in_flight=spec.versions_in_flight,
+            banned_ids=placeholder_ids(run.model_config),
+            processor=run.renderer.processor,
+            image_probe=_prompt_with_images(run),
         )
         connections.append(connection := Connection(server, use))
         if use.shares_gpus:
@@ -82,6 +89,12 @@ def connect(run: Run, devices: DevicePlan, output: Path, loop: EventLoop, stack:
                 connection.open()
                 connection.sleep()
     return connections
+
+
+def _prompt_with_images(run: Run) -> ModelInput | None:
+    sets = (tasks for tasks in (run.training, run.evaluation) if tasks and tasks.most_images)
+    tasks = (tasks[index] for tasks in sets for index in range(len(tasks)))
+    return next((run.renderer.render(task) for task in tasks if task.images), None)
 
 
 def start_server(config: Config, command: ServeCommand, devices: DevicePlan, loop: EventLoop) -> OwnServer:
@@ -101,21 +114,26 @@ def start_server(config: Config, command: ServeCommand, devices: DevicePlan, loo
 def with_staged_model(
     command: ServeCommand, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, scratch: Path
 ) -> ServeCommand:
-    """If the trained model has another shape than the original, vLLM loads a copy that has that shape."""
+    """If the trained model has another shape or format than the original, vLLM loads a copy that has ours."""
+    command = replace(command, is_multimodal=is_multimodal(model_config))
     if not _needs_staging(command.model, model_config, tokenizer):
         return command
     model, folder = load_base_model(command.model, len(tokenizer)), scratch / "base"
+    if stored_format(model_config) == FOUR_BIT:
+        model.dequantize()
     if _unties_head(command.model, model.config):
-        model.config.tie_word_embeddings = False
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(head.weight.detach().clone())
     model.save_pretrained(folder)
+    save_processor(command.model, model, folder)
     tokenizer.save_pretrained(folder)
     return replace(command, staged_model=folder)
 
 
 def _needs_staging(model: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    return len(tokenizer) > model_config.get_text_config().vocab_size or _unties_head(model, model_config)
+    has_grown = len(tokenizer) > model_config.get_text_config().vocab_size
+    return has_grown or _unties_head(model, model_config) or stored_format(model_config) is not None
 
 
 def _unties_head(model: ModelSpec, model_config: PreTrainedConfig) -> bool:

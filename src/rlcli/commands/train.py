@@ -79,8 +79,9 @@ def open_trainer(
             step_size = schedule.prompts_per_step, config.trl.num_generations, config.trl.max_completion_length
             engine.learner.rehearse(int(run.training.lengths.max()), *step_size)
         sampler.sync(version=0)  # vLLM's noise floor comes from weights that no sync can have got wrong.
-        base_vocabulary = run.model_config.get_text_config().vocab_size
-        exporter = Exporter(output, engine.policy, run.renderer.tokenizer, run.decoder.end_ids, base_vocabulary)
+        exporter = Exporter(
+            output, run.model, engine.policy, run.renderer.tokenizer, run.decoder.end_ids, run.model_config
+        )
         functions = resolve.rewards_spec(config).functions + resolve.tools_spec(config).functions
         inputs = fingerprint_inputs(run.model, functions)  # After loading, which may have downloaded the weights.
         origins = report.settings, run.training.fingerprint, run.started_at, inputs
@@ -126,7 +127,8 @@ def _checked_run(config: Config, world: World, stack: ExitStack) -> tuple[Run, D
     assert run and run.schedule
     devices = plan_here(run, world)
     config = as_used(run.config, run.schedule, devices)
-    return replace(run, config=config, model=resolve.model_spec(config)), devices, claim
+    model = replace(run.model, gradient_checkpointing=resolve.model_spec(config).gradient_checkpointing)
+    return replace(run, config=config, model=model), devices, claim
 
 
 def _may_run_out_of_memory(devices: DevicePlan, policy: Policy) -> bool:

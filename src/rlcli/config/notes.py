@@ -55,6 +55,12 @@ def config_notes(config: Config, processes: int = 1) -> Iterator[str]:
         )
 
 
+def note_without_images(config: Config) -> None:
+    keys = ["processor_kwargs", "image_size", "freeze_mm_modules"]
+    if changed := [key for key in keys if getattr(config, key) != Config.model_fields[key].default]:
+        log.info(f"No effect without images in the data: {', '.join(changed)}.")
+
+
 def _overruled_keys(config: Config, processes: int) -> Iterator[tuple[str, list[str]]]:
     trl = config.trl
     batch_keys = ["micro_batch_size", "gradient_accumulation_steps"]
@@ -95,6 +101,8 @@ def _overruled_keys(config: Config, processes: int) -> Iterator[tuple[str, list[
         yield "without evaluation data", ["eval_steps", "evals_per_epoch", "trl.num_generations_eval"]
     elif config.eval_steps:
         yield "beside `eval_steps`", ["evals_per_epoch"]
+    if not config.image_size:
+        yield "without `image_size`", ["image_resize_algorithm"]
     if not trl.log_completions:
         yield "without `trl.log_completions`", ["trl.num_completions_to_print"]
 

@@ -35,13 +35,15 @@ def model_spec(config: Config) -> specs.ModelSpec:
         is_quantised=config.adapter == "qlora",
         gradient_checkpointing=config.fsdp.activation_checkpointing or config.gradient_checkpointing,
         sharding=_copy(specs.ShardingSpec, config.fsdp),
+        images=_copy(specs.ImageSpec, config),
     )
 
 
 def _lora_spec(config: Config) -> specs.LoraSpec:
     keys = {key.removeprefix("lora_"): value for key, value in config if key.startswith("lora_")}
     source = keys.pop("model_dir")
-    return specs.LoraSpec(**keys, use_rslora=config.peft_use_rslora, source=source and config.locate(source))
+    keys |= {"use_rslora": config.peft_use_rslora, "use_dora": config.peft_use_dora}
+    return specs.LoraSpec(**keys, source=source and config.locate(source))
 
 
 def tokenizer_spec(config: Config) -> specs.TokenizerSpec:

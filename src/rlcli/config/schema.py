@@ -26,8 +26,9 @@ from rlcli.config.sections import (
     VllmConfig,
     Whole,
 )
-from rlcli.config.specs import OptimizerName, SearchPath
+from rlcli.config.specs import OptimizerName, ResizeAlgorithm, SearchPath
 
+ImageSide = Annotated[Count, Field(le=8000)]
 LrScheduler = Literal[
     "cosine",
     "linear",
@@ -60,6 +61,14 @@ class Config(Section):
     special_tokens: SpecialTokens = SpecialTokens()
     tokens: Texts = []
     """Ordinary tokens to add to the vocabulary. Unlike special ones, they stay in the text that rewards get."""
+    processor_kwargs: dict[str, Any] = {}
+    """Settings of a multimodal model's processor, such as `max_pixels` or `do_image_splitting`."""
+    image_size: ImageSide | tuple[ImageSide, ImageSide] | None = None
+    """Resize images before the processor gets them: to a square of this side, padded, or to `[width, height]`."""
+    image_resize_algorithm: ResizeAlgorithm = "bilinear"
+    """How `image_size` resamples."""
+    freeze_mm_modules: bool = True
+    """Keep a multimodal model's vision tower and its projection as they are."""
 
     rl: Literal["grpo", "gdpo"]
     """The algorithm."""
@@ -95,13 +104,15 @@ class Config(Section):
     lora_dropout: Annotated[Share, Field(lt=1)] = 0.0
     """Dropout on the adapter's input while training."""
     lora_target_linear: bool = False
-    """Adapt every linear layer but the output head."""
+    """Adapt every linear layer but the output head, and the experts of a mixture."""
     lora_target_modules: list[Text] | Text | None = None
     """Names of layers to adapt, or one regular expression. Unset: peft's choice for the model."""
     lora_modules_to_save: Texts = []
     """Layers to train in full beside the adapter."""
     peft_use_rslora: bool = False
     """Scale the adapter by `lora_alpha` / sqrt(`lora_r`)."""
+    peft_use_dora: bool = False
+    """DoRA: also train the length of each adapted row of weights."""
 
     prompts_per_step: Count | None = None
     """Groups in a step. Unset: as Axolotl derives it from the batch sizes and the number of processes."""

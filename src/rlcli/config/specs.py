@@ -11,6 +11,7 @@ from typing import Any, Literal
 LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
 CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 RewardScale = Literal["group", "batch", "none"]
+ResizeAlgorithm = Literal["bilinear", "bicubic", "lanczos"]
 OptimizerName = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"]
 
 
@@ -52,6 +53,7 @@ class LoraSpec:
     target_modules: list[str] | str | None
     modules_to_save: list[str]
     use_rslora: bool
+    use_dora: bool = False
     source: str | None = None  # The folder or Hub id of an adapter to start from.
 
 
@@ -95,6 +97,13 @@ class TokenizerSpec:
 
 
 @dataclass(frozen=True)
+class ImageSpec:
+    processor_kwargs: dict[str, Any]
+    image_size: int | tuple[int, int] | None
+    image_resize_algorithm: ResizeAlgorithm
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     name: str  # As the user wrote it.
     source: str  # A full path or a Hub id.
@@ -109,6 +118,9 @@ class ModelSpec:
     flash_attention: bool | None
     gradient_checkpointing: bool | None
     sharding: ShardingSpec
+    images: ImageSpec
+    freeze_mm_modules: bool
+    most_images: int | None = None  # In one prompt. None until the data has been read.
     is_frozen: bool = False  # Without an adapter, its weights are then held in the compute type.
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from datasets import Features
 
 from rlcli.data.csv_files import find_delimiter, read_csv
-from rlcli.data.prompts import Media
+from rlcli.data.prompt_images import Media
 from rlcli.data.table import MAX_ROW_CHARACTERS, BadRows, Record, check_size
 from rlcli.system.errors import UserError
 

@@ -30,7 +30,7 @@ def prompt_identity(
     """
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
-    content = [list(map(_essence, prompt)), list(map(_image_essence, images)), _canonical(template_inputs)]
+    content = [list(map(_essence, prompt)), [image.digest for image in images], _canonical(template_inputs)]
     digest = hashlib.blake2b(json.dumps(content).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big")
 
@@ -42,12 +42,6 @@ def _essence(message: Message) -> list[str]:
         text = " ".join(block.get("text", "<image>") for block in text)
     role: str = message["role"]
     return [ROLE_ALIASES.get(role, role), " ".join(text.split()), _canonical(message.get("tool_calls"))]
-
-
-def _image_essence(image: Image) -> str | None:
-    if image.data:
-        return hashlib.sha256(image.data).hexdigest()
-    return image.path
 
 
 def _canonical(value: Any) -> str:

@@ -120,6 +120,14 @@ def _structured(row: dict[str, Any], column: str, opening: str, origin: str) -> 
     return parsed
 
 
+def text_of(message: Message) -> str:
+    """Without its images."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return " ".join(block["text"] for block in content if isinstance(block.get("text"), str))
+    return str(content)
+
+
 def is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from rlcli.config.specs import DatasetSpec
 from rlcli.data.cells import cell_text
-from rlcli.data.messages import LIST_INPUTS, VARIABLES_COLUMN
+from rlcli.data.messages import LIST_INPUTS, VARIABLES_COLUMN, text_of
+from rlcli.data.prompt_images import unread_image_column
 from rlcli.data.renderer import TAG, Renderer
 from rlcli.data.table import check_size
 from rlcli.system.errors import UserError, did_you_mean, first_line
@@ -38,6 +39,8 @@ class PromptChecker:
         self._answered = 0
         self._first_answered: Task | None = None
         self._answers_differ = False
+        self._has_images = False
+        self._first_unread: Task | None = None
 
     def text(self, task: Task) -> str:
         """The prompt as the model sees it, or an error that names its row."""
@@ -54,6 +57,9 @@ class PromptChecker:
             self._check_messages(task, task.prompt, text)
             self._count_answer(task, task.prompt[-1])
         self._count_unused_inputs(task, text)
+        self._has_images |= bool(task.images)
+        if not task.images and unread_image_column(task.columns):
+            self._first_unread = self._first_unread or task
         self._rows += 1
         return text
 
@@ -68,10 +74,10 @@ class PromptChecker:
 
     def _check_messages(self, task: Task, messages: list[Message], text: str) -> None:
         if (place := self._dropped_message(task, messages)) is not None:
-            raise _lost(task, messages[place], _text_of(messages[place]))
+            raise _lost(task, messages[place], text_of(messages[place]))
         for message in self._renderer.with_instructions(messages):
             if not self._is_shown(self._own_text(message), text):
-                raise _lost(task, message, _text_of(message))
+                raise _lost(task, message, text_of(message))
             for name in _function_names(message.get("tool_calls")):
                 if name not in text:
                     raise _lost(task, message, f"a call of {name}")
@@ -96,7 +102,7 @@ class PromptChecker:
 
     def _own_text(self, message: Message) -> str:
         """Without an assistant's reasoning, which ends at a tag that the template knows, or leads up to a call."""
-        text = _text_of(message)
+        text = text_of(message)
         if message["role"] != "assistant":
             return text
         if message.get("tool_calls"):
@@ -122,7 +128,7 @@ class PromptChecker:
                 self._first_unused.setdefault(name, task.origin)
 
     def _count_answer(self, task: Task, last: Message) -> None:
-        if last["role"] != "assistant" or not self._is_whole_answer(_text_of(last), task.columns):
+        if last["role"] != "assistant" or not self._is_whole_answer(text_of(last), task.columns):
             return
         self._answered += 1
         self._first_answered = self._first_answered or task
@@ -145,6 +151,12 @@ class PromptChecker:
 
     def report(self) -> None:
         key, rows = self._source.key, f"{self._rows:,} rows"
+        if self._has_images and (task := self._first_unread):
+            column = unread_image_column(task.columns) or ""
+            raise UserError(
+                f"{task.origin}: `{column}` is {task.columns[column]!r:.80}, which is no image, although other rows "
+                "have one there. Correct it, or leave it empty for a row of text alone."
+            )
         # A prefill is often the same in every row, and answers are not.
         if self._first_answered and self._answers_differ and self._answered > self._rows / 2:
             column = self._source.prompt_field or "prompt"
@@ -192,13 +204,6 @@ def _lost(task: Task, message: Message, part: str) -> UserError:
         f"{task.origin}: the chat template leaves out all or part of the `{role}` message with {part!r:.60}, "
         f"so the model would not see it. {advice}, or set a `chat_template` that shows it."
     )
-
-
-def _text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        return " ".join(block.get("text", "") for block in content)
-    return str(content)
 
 
 def _function_names(entries: Any) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from rlcli.config.axolotl.templates import FALLBACK_PREFIX, template_files, unknown_template
 from rlcli.config.specs import TokenizerSpec
+from rlcli.data.processor import Processor, processors_template
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message, ModelInput, StopReason, Task
 
@@ -28,6 +30,7 @@ class Renderer:
         self.tokenizer = tokenizer
         self._template_kwargs = template_kwargs
         self._date: datetime | None = None
+        self.processor: Processor | None = None  # Of a model that takes images.
         with_markers, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         # What the tokenizer puts before any text, which is usually BOS or nothing.
         self._prefix = with_markers[: with_markers.index(bare[0])] if bare else []
@@ -57,8 +60,13 @@ class Renderer:
         self._date = now
 
     def render(self, task: Task) -> ModelInput:
-        [ids] = self.encode([self.text(task.prompt, task.template_inputs)])
-        return ModelInput(ids, task.images, task.template_inputs)
+        text = self.text(task.prompt, task.template_inputs)
+        [ids] = self.encode([text])
+        if not task.images:
+            return ModelInput(ids, (), task.template_inputs)
+        assert self.processor
+        expanded = self._with_one_prefix(self.processor.inputs(text, task.images)["input_ids"][0].tolist())
+        return ModelInput(expanded, task.images, task.template_inputs, unexpanded_ids=ids)
 
     def text(self, prompt: str | list[Message], template_inputs: Mapping[str, Any] | None = None) -> str:
         """The prompt as the model sees it."""
@@ -82,14 +90,33 @@ class Renderer:
         variables = {**self._template_kwargs, **row_variables}
         template = self.tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
         variables["chat_template"] = _with_date(template, self._date) if self._date else template
+        if self._reads_only_blocks:
+            messages = list(map(_in_blocks, messages))
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables))
+
+    @cached_property
+    def _reads_only_blocks(self) -> bool:
+        """Some templates of multimodal models take a message's plain text for a list of blocks, and print nothing."""
+
+        def shows(message: Message) -> bool:
+            with suppress(Exception):  # A template can raise anything.
+                return "rlclimark" in self.tokenizer.apply_chat_template([message], tokenize=False)
+            return False
+
+        plain = {"role": "user", "content": "rlclimark"}
+        return not shows(plain) and shows(_in_blocks(plain))
 
     def with_instructions(self, messages: list[Message]) -> list[Message]:
         if not self._instructions:
             return messages
         if messages[0]["role"] != "system":
             return [{"role": "system", "content": self._instructions}, *messages]
-        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{self._instructions}"}, *messages[1:]]
+        system = messages[0]["content"]
+        if isinstance(system, list):
+            system = [*system, {"type": "text", "text": f"\n\n{self._instructions}"}]
+        else:
+            system = f"{system}\n\n{self._instructions}"
+        return [{"role": "system", "content": system}, *messages[1:]]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
@@ -99,6 +126,12 @@ class Renderer:
         while self._prefix and ids[: len(self._prefix)] == self._prefix:
             ids = ids[len(self._prefix) :]
         return self._prefix + ids
+
+
+def _in_blocks(message: Message) -> Message:
+    if not isinstance(message.get("content"), str):
+        return message
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 @lru_cache
@@ -179,7 +212,10 @@ def load_tokenizer(spec: TokenizerSpec) -> PreTrainedTokenizerBase:
     tokenizer.add_special_tokens(named)
     tokenizer.add_tokens(additional, special_tokens=True)
     tokenizer.add_tokens(list(spec.tokens))
-    tokenizer.chat_template = _chat_template(spec, tokenizer.chat_template)
+    own = tokenizer.chat_template
+    if tokenizer.init_kwargs.get("processor_class") or not own:
+        own = processors_template(spec.search.locate(spec.name), spec.revision) or own
+    tokenizer.chat_template = _chat_template(spec, own)
     return tokenizer
 
 

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from rlcli.config.specs import DatasetSpec, DataSpec
 from rlcli.data.cells import cell_text
 from rlcli.data.identity import RunPrompts, prompt_identity
+from rlcli.data.images import embedded_images
 from rlcli.data.prompt_checks import PromptChecker
-from rlcli.data.prompts import as_configured, find_images, read_task, refuse_media
+from rlcli.data.prompts import as_configured, read_task
 from rlcli.data.renderer import Renderer
 from rlcli.data.sources import read_source
 from rlcli.data.table import BadRows, Record, Table
@@ -41,6 +43,7 @@ class TaskSet:
     content_digest: bytes
     renderer: Renderer
     has_chats: bool  # Some prompts go through the chat template.
+    most_images: int  # In one prompt.
     is_trained_on: bool = False  # An evaluation set of which no prompt is held out.
 
     def __len__(self) -> int:
@@ -140,6 +143,7 @@ class _Loader:
         self._lengths = array("q")
         self._identities = array("Q")
         self._has_chats = False
+        self._most_images = 0
         self._seen: set[bytes] = set()
 
     def load(self, sources: list[DatasetSpec], key: str) -> TaskSet:
@@ -163,12 +167,13 @@ class _Loader:
         rows = np.concatenate([np.arange(size) for size in sizes])
         entries = np.stack([numbers, rows, self._lengths], axis=1, dtype=np.int64)
         identities = np.array(self._identities, dtype=np.uint64)
-        return TaskSet(tables, entries, identities, self._digest.digest(), self._renderer, self._has_chats)
+        digest = self._digest.digest()
+        return TaskSet(tables, entries, identities, digest, self._renderer, self._has_chats, self._most_images)
 
     def _without_repeats(self, records: Iterator[Record]) -> Iterator[Record]:
         repeats = 0
         for record in records:
-            content = ascii([record.row, [image.data for image in find_images(record.row, "image")]])
+            content = ascii([record.row, [image.data for image in embedded_images(record.row)]])
             digest = hashlib.blake2b(content.encode(), digest_size=16).digest()
             if digest in self._seen:
                 repeats += 1
@@ -191,36 +196,45 @@ class _Loader:
                     f"only {list(columns)!s:.300}.{did_you_mean(wanted, map(str, columns))} "
                     "Name the prompt's column in `prompt_field`, or return `prompt` from a `type:` transform."
                 )
-            texts = []
+            admitted = []
             for record in chunk:
                 with bad_rows.collecting():
-                    texts.append(self._admit(record, source, checker))
+                    admitted.append(self._admit(record, source, checker))
+            texts = [text for text, _ in admitted]
             yield from chunk
             by_column = {name: [record.row.get(name) for record in chunk] for name in columns}
             content = json.dumps([texts, by_column], skipkeys=True, default=lambda value: type(value).__name__)
             self._digest.update(content.encode())
-            self._measure(texts)
+            self._lengths.extend(map(add, self._measure(texts), (added for _, added in admitted)))
         bad_rows.raise_any()
         checker.report()
 
-    def _admit(self, record: Record, source: DatasetSpec, checker: PromptChecker) -> str:
-        """Check one row and record its identity. Returns its prompt as the model sees it."""
+    def _admit(self, record: Record, source: DatasetSpec, checker: PromptChecker) -> tuple[str, int]:
+        """Check one row and record its identity. Returns its rendered prompt, and the tokens that its images add."""
         task = read_task(record, source, self._renderer)
-        refuse_media(task)
         self._identities.append(prompt_identity(task.prompt, task.images, task.template_inputs))
         for image in task.images:
-            self._digest.update(image.data or ascii(image.path).encode())
+            self._digest.update(image.data)
         task = as_configured(task, source, self._renderer)
         self._has_chats |= not isinstance(task.prompt, str)
-        return checker.text(task)
+        self._most_images = max(self._most_images, len(task.images))
+        if not task.images:
+            return checker.text(task), 0
+        if self._renderer.processor is None:
+            raise UserError(
+                f"{task.origin} has an image, but rlcli cannot show images to this model. "
+                "Use a vision-language model as `base_model`, or remove the images."
+            )
+        text = checker.text(task)
+        return text, self._renderer.processor.added_tokens(text, task.images, task.origin)
 
-    def _measure(self, texts: list[str]) -> None:
+    def _measure(self, texts: list[str]) -> Iterator[int]:
         if self._limit:  # Of a text that is far beyond the limit, only the start needs to be counted.
             enough = max(1, self._limit[0] + 1) * MOST_CHARACTERS_PER_TOKEN
             texts = [text[:enough] for text in texts]
         step = max(1, CHARACTERS_PER_BATCH // max([1, *map(len, texts)]))
         for start in range(0, len(texts), step):
-            self._lengths.extend(map(len, self._renderer.encode(texts[start : start + step])))
+            yield from map(len, self._renderer.encode(texts[start : start + step]))
 
 
 def _without_trained_prompts(evaluation: TaskSet, training: TaskSet, trained: NDArray[np.uint64], key: str) -> TaskSet:

@@ -11,9 +11,9 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from rlcli.models.head import Head
+from rlcli.models.lora import ADAPTER
 from rlcli.models.onednn import frozen_linear
 from rlcli.models.policy import Policy
-from rlcli.models.weights import ADAPTER
 
 COPY_SHARE_OF_MEMORY = 0.15
 
@@ -38,7 +38,7 @@ def frozen_for_sampling(policy: Policy) -> Iterator[Head]:
 
     Only in float32: merged in bfloat16, a small update would be rounded away. Not on a GPU, whose plan has no room.
     """
-    places = list(_plain_layers(policy.causal_lm.base_model))
+    places = list(_plain_layers(policy.decoder))
     size = sum(layer.weight.nbytes for layer in [policy.head.layer, *(layer for _, _, layer in places)])
     hardware = policy.hardware
     fits = policy.world.size * size <= COPY_SHARE_OF_MEMORY * hardware.memory_bytes
@@ -63,5 +63,7 @@ def _plain_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Subclasses of Linear, such as quantised layers and routers, compute something else."""
-    return type(layer.base_layer if isinstance(layer, lora.Linear) else layer) is nn.Linear
+    """Subclasses of Linear, such as quantised layers and routers, compute something else. So does DoRA."""
+    if isinstance(layer, lora.Linear) and not layer.use_dora[ADAPTER]:
+        layer = layer.base_layer
+    return type(layer) is nn.Linear

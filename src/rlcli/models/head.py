@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
-from rlcli.models.attention import soft_cap
+from rlcli.models.kernels import soft_cap
 from rlcli.system.errors import UserError
 
 CPU_VOCABULARY_CHUNK = 1024  # Small enough to stay in the cache.

@@ -11,9 +11,8 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
-    BitsAndBytesConfig,
     GenerationConfig,
     GradientCheckpointingLayer,
     PreTrainedConfig,
@@ -22,11 +21,15 @@ from transformers import (
 )
 
 from rlcli.config.specs import ModelSpec, ShardingSpec
-from rlcli.models.attention import IMPLEMENTATION, available_kernels
+from rlcli.data.processor import Processor
+from rlcli.models import quantised
+from rlcli.models.anatomy import auto_class, decoder_blocks, decoder_of, is_multimodal, tower_parameters, towers
+from rlcli.models.attention import use_own_attention
 from rlcli.models.hardware import Hardware
+from rlcli.models.kernels import available_kernels
 from rlcli.models.lora import add_adapter
 from rlcli.models.policy import Policy
-from rlcli.models.probe import choose_kernel
+from rlcli.models.probe import choose_kernels
 from rlcli.models.rows import Segment, build_row
 from rlcli.parallel.sharding import fill, shard
 from rlcli.parallel.world import World
@@ -71,16 +74,40 @@ def end_of_turn_ids(spec: ModelSpec, model_config: PreTrainedConfig, tokenizer: 
     return sorted(ids)
 
 
+def skeleton(spec: ModelSpec, model_config: PreTrainedConfig) -> Any:
+    """The model without memory for its weights."""
+    try:
+        with torch.device("meta"):
+            copied = copy.deepcopy(model_config)
+            return auto_class(model_config).from_config(copied, trust_remote_code=spec.trust_remote_code)
+    except (ValueError, ImportError) as error:
+        raise UserError(f"`base_model`: {first_line(error)}. Use a causal language model.") from None
+
+
+def processor_for(
+    spec: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None = None
+) -> Processor | None:
+    """None unless the model's images take the places of tokens. Llama 3.2 Vision, for one, attends to them instead."""
+    if not is_multimodal(model_config) or getattr(model_config, "image_token_id", None) is None:
+        return None
+    if not hasattr(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(model_config)], "get_image_features"):
+        return None
+    return Processor(spec, model_config.image_token_id, tokenizer)
+
+
 def load_base_model(spec: ModelSpec, vocabulary_size: int, **options: Any) -> Any:
     """In the checkpoint's own type, in which transformers maps the files into memory and copies nothing."""
-    model, report = _from_pretrained(AutoModelForCausalLM, spec, dtype="auto", output_loading_info=True, **options)
+    model_config = load_model_config(spec)
+    options |= quantised.widening_options(model_config)
+    model, report = _from_pretrained(auto_class(model_config), spec, dtype="auto", output_loading_info=True, **options)
+    quantised.forget_stored_format(model)
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"`base_model`: `{spec.name}` lacks {len(missing)} weights of a {type(model).__name__}, such as "
             f"`{missing[0]}`, which would start at random. Use a complete causal language model."
         )
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # Older transformers choose SDPA, which ignores the cap.
+        decoder_of(model).set_attn_implementation("eager")  # Older transformers choose SDPA, which ignores the cap.
     torch.manual_seed(spec.seed)
     if (added := vocabulary_size - model.get_input_embeddings().num_embeddings) > 0:
         log.info(
@@ -103,21 +130,20 @@ def _from_pretrained(auto_class: Any, spec: ModelSpec, **options: Any) -> Any:
 
 
 def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world: World) -> Policy:
+    model_config = load_model_config(spec)
+    spec = quantised.as_stored(spec, model_config)
     if spec.is_quantised:
-        model = _load_quantised(spec, vocabulary_size, hardware)
+        model = _load_quantised(spec, model_config, vocabulary_size, hardware)
     else:
         model = load_base_model(spec, vocabulary_size)
-    for layer in model.modules():
-        # On some CPUs, bitsandbytes repacks a layer in eval mode for a kernel that passes no gradient back.
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False
     stored_dtype = model.dtype
     if stored_dtype != hardware.dtype:
         _recompute_constants(model, hardware)
-    kernels = available_kernels(hardware, spec.flash_attention is not False)
-    kernel = choose_kernel(shallow_copy(model, hardware), hardware, kernels)
-    if kernel:
-        model.set_attn_implementation(IMPLEMENTATION)
+    processor = processor_for(spec, model_config) if spec.most_images else None
+    attention_kernels = available_kernels(hardware, spec.flash_attention is not False)
+    kernels = choose_kernels(shallow_copy(model, hardware), hardware, attention_kernels, processor)
+    if kernels:
+        use_own_attention(decoder_of(model))
     elif world.layout.context > 1:
         raise UserError(f"`context_parallel_size`: {type(model).__name__} cannot split a row. Set it to 1.")
     for layer in model.modules():
@@ -128,29 +154,45 @@ def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world
                     setattr(layer, name, 0.0)
     if spec.gradient_checkpointing:
         _enable_checkpointing(model)
-    policy = Policy(add_adapter(model, spec) if spec.lora else model, hardware, kernel, world)
-    if spec.is_frozen and not spec.lora:  # So that it is held in the compute type.
-        policy.requires_grad_(False)
+    policy = Policy(make_trainable(model, spec), hardware, kernels, world, processor)
     place(policy, stored_dtype, spec.sharding)
     return policy
 
 
-def _load_quantised(spec: ModelSpec, vocabulary_size: int, hardware: Hardware) -> Any:
-    four_bit = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=hardware.dtype,
-    )
-    return load_base_model(spec, vocabulary_size, quantization_config=four_bit, device_map={"": hardware.device})
+def make_trainable(model: Any, spec: ModelSpec, with_weights: bool = True) -> Any:
+    """Leave gradients on for what is trained, and for nothing else."""
+    if spec.lora:
+        return add_adapter(model, spec, with_weights)
+    if spec.is_frozen:  # So that it is held in the compute type.
+        model.requires_grad_(False)
+    if spec.freeze_mm_modules:
+        for parameter in tower_parameters(model):
+            parameter.requires_grad_(False)
+    return model
+
+
+def _load_quantised(spec: ModelSpec, model_config: PreTrainedConfig, vocabulary_size: int, hardware: Hardware) -> Any:
+    options: dict[str, Any] = {"device_map": {"": hardware.device}}
+    if not quantised.stored_format(model_config):
+        # Towers are small, and some cast their pixels to the type of their weights.
+        skipped = [*towers(skeleton(spec, model_config)), ".*lm_head"] if is_multimodal(model_config) else None
+        options["quantization_config"] = quantised.nf4_settings(hardware.dtype, skipped)
+    model = load_base_model(spec, vocabulary_size, **options)
+    for layer in model.modules():
+        if hasattr(layer, "compute_dtype"):  # A stored checkpoint brings its own.
+            layer.compute_dtype = hardware.dtype
+        # On some CPUs, bitsandbytes repacks a layer in eval mode for a kernel that passes no gradient back.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return model
 
 
 def _recompute_constants(model: Any, hardware: Hardware) -> None:
     """Buffers such as Gemma's embedding scale were rounded to the checkpoint's type when the model was built."""
     with init_empty_weights(include_buffers=False):
-        skeleton = type(model)._from_config(copy.deepcopy(model.config), dtype=hardware.dtype)
+        fresh = type(model)._from_config(copy.deepcopy(model.config), dtype=hardware.dtype)
     stored = model.state_dict().keys()
-    for name, buffer in skeleton.named_buffers():
+    for name, buffer in fresh.named_buffers():
         if name not in stored:
             model.get_buffer(name).data = buffer.to(model.device)
 
@@ -163,11 +205,6 @@ def _enable_checkpointing(model: PreTrainedModel) -> None:
         model.disable_input_require_grads()  # Only reentrant checkpointing needs that hook.
     else:
         log.info(f"No effect on {type(model).__name__}: gradient_checkpointing.")
-
-
-def decoder_blocks(model: nn.Module) -> nn.ModuleList:
-    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return max(lists, key=lambda blocks: sum(parameter.numel() for parameter in blocks.parameters()))
 
 
 def shallow_copy(model: Any, hardware: Hardware) -> Any:
@@ -188,7 +225,7 @@ def place(policy: Policy, stored_dtype: torch.dtype, settings: ShardingSpec) -> 
     """With several processes each reads only its own rows of every weight, so none ever holds the whole model."""
     hardware, mesh = policy.hardware, policy.world.mesh
     sources: dict[str, Tensor] = {}
-    blocks = decoder_blocks(policy)
+    blocks = decoder_blocks(policy.causal_lm)
     float32_layers = _float32_layers(blocks, stored_dtype) if hardware.dtype != torch.float32 else []
     _move_buffers(policy, hardware)
     for name, parameter in policy.named_parameters():

@@ -1,8 +1,7 @@
 """The model being trained, as a function from a row to the log-probs of its completions."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,30 +9,42 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from rlcli.models.attention import Attend, Kernel, LayerOptions
+from rlcli.data.processor import Processor
+from rlcli.models.anatomy import decoder_of
+from rlcli.models.attention import Mixer
 from rlcli.models.hardware import Hardware
 from rlcli.models.head import Head, TokenScores, router_loss
-from rlcli.models.rows import Row
+from rlcli.models.rope import frequencies_by_token, longest_short_input
+from rlcli.models.row_mixer import Kernels, RowMixer, SlicedMixer
+from rlcli.models.rows import Row, Tokens
+from rlcli.models.vision import Vision
 from rlcli.parallel.context import RowSlice
 from rlcli.parallel.sharding import reshard
 from rlcli.parallel.world import World
 
 
 class Policy(nn.Module):
-    """With no `kernel` the model keeps its stock attention, and a row must hold a single rollout.
+    """With no `kernels` the model keeps its stock attention, and a row must hold a single rollout.
 
-    This is FSDP's root, so that the head runs inside its forward pass.
+    This is FSDP's root, so that the towers and the head run inside its forward pass.
     """
 
     def __init__(
-        self, model: PreTrainedModel | PeftModel, hardware: Hardware, kernel: Kernel | None, world: World | None = None
+        self,
+        model: PreTrainedModel | PeftModel,
+        hardware: Hardware,
+        kernels: Kernels | None,
+        world: World | None = None,
+        processor: Processor | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.hardware = hardware
-        self.kernel = kernel
+        self.kernels = kernels
         self.world = world or World()
         self.head = Head.of(self.causal_lm)
+        self.vision = Vision(self.causal_lm, processor, hardware) if processor else None
+        self.longest_short_input = longest_short_input(self.causal_lm.config)
         self.eval()
 
     @property
@@ -46,44 +57,59 @@ class Policy(nn.Module):
 
     @property
     def causal_lm(self) -> Any:
+        """In its published class, which may be a multimodal one."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     @property
+    def decoder(self) -> Any:
+        return decoder_of(self.causal_lm)
+
+    @property
     def shares_prompts(self) -> bool:
-        return self.kernel is not None
+        return self.kernels is not None
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
+    def is_long(self, length: int) -> bool:
+        """Whether a rollout of this length gets LongRoPE's frequencies for long inputs."""
+        return self.longest_short_input is not None and length > self.longest_short_input
+
     def forward(self, row: Row, temperature: float, with_router_loss: bool = False) -> TokenScores:
-        attend = partial(row.for_one_pass().attend, self.kernel) if self.kernel else None
-        if self.world.context_group is not None and attend:
+        tokens = self.tokens_of(row)
+        if self.world.context_group is not None and self.kernels:
             part = RowSlice(self.world.context_group, len(row.ids))
-            return self._forward_slice(row, part, attend, temperature, with_router_loss)
-        hidden, balance = self._run(row.ids, row.positions, attend, row.real_length if with_router_loss else None)
+            output = self.run_decoder(
+                tokens.map(part.of), SlicedMixer(row, tokens, self.kernels, part), with_router_loss
+            )
+            scores = self._score_slice(output[0][0], row, part, temperature)
+            routed_tokens = row.real_length - part.start
+        else:
+            output = self.run_decoder(tokens, self.mixer_for(row, tokens), with_router_loss)
+            scores = self._score(output[0][0], row.predictors, row.targets, temperature, row.candidates)
+            routed_tokens = row.real_length
+        if with_router_loss:
+            scores = scores._replace(router_loss=router_loss(self.causal_lm, output.router_logits, routed_tokens))
+        if self.vision:
+            scores = scores._replace(logprobs=scores.logprobs + self.vision.unused_weights())
+        return scores
+
+    def _score(
+        self, hidden: Tensor, predictors: Tensor, targets: Tensor, temperature: float, candidates: Tensor | None
+    ) -> TokenScores:
         # A prompt's last token predicts the first token of each completion. With `hidden[...]`, CPU threads would sum
         # those gradients in any order, and a resumed run would not be bit-identical.
-        predicting = hidden.index_select(0, row.predictors)
+        predicting = hidden.index_select(0, predictors)
         with self.hardware.autocast():
-            scores = self.head.score(predicting, row.targets, temperature, row.candidates)
-        return scores._replace(router_loss=balance)
+            return self.head.score(predicting, targets, temperature, candidates)
 
-    def _forward_slice(
-        self, row: Row, part: RowSlice, attend: Attend, temperature: float, with_router_loss: bool
-    ) -> TokenScores:
-        def attend_across(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-            return part.attend(lambda q, k, v: attend(layer, q, k, v, options), query, key, value)
-
-        routed = row.real_length - part.start if with_router_loss else None
-        hidden, balance = self._run(part.of(row.ids), part.of(row.positions), attend_across, routed)
+    def _score_slice(self, hidden: Tensor, row: Row, part: RowSlice, temperature: float) -> TokenScores:
         places = row.predictors - part.start
         is_ours = (places >= 0) & (places < part.size)
         candidates = None if row.candidates is None else row.candidates[is_ours]
-        predicting = hidden.index_select(0, places[is_ours])
-        with self.hardware.autocast():
-            scores = self.head.score(predicting, row.targets[is_ours], temperature, candidates)
+        scores = self._score(hidden, places[is_ours], row.targets[is_ours], temperature, candidates)
         logprobs, entropy, candidate_logprobs = (part.combine(values, is_ours) for values in scores[:3])
-        return TokenScores(logprobs, entropy, candidate_logprobs, balance)
+        return TokenScores(logprobs, entropy, candidate_logprobs)
 
     @torch.no_grad()
     def scores(self, row: Row, temperature: float) -> TokenScores:
@@ -95,20 +121,48 @@ class Policy(nn.Module):
     def logprobs(self, row: Row, temperature: float) -> Tensor:
         return self.scores(row, temperature).logprobs
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, attend: Attend | None) -> Tensor:
-        return self._run(ids, positions, attend, routed_tokens=None)[0]
+    def tokens_of(self, row: Row) -> Tokens:
+        is_long = None
+        if self.longest_short_input is not None:
+            is_long = torch.zeros_like(row.ids, dtype=torch.bool)
+            for prompt in row.prompts:
+                is_long[prompt.start : prompt.end] = self.is_long(prompt.longest)
+        tokens = Tokens(row.ids, row.positions, is_long)
+        if not any(prompt.images for prompt in row.prompts):
+            return tokens
+        assert self.vision, "without it, the model would read the bare placeholders"
+        return self.vision.fill_in(row, tokens)
 
-    def _run(
-        self, ids: Tensor, positions: Tensor, attend: Attend | None, routed_tokens: int | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The last hidden states, and if asked for, the router's loss over the first so many tokens."""
-        options: dict[str, Any] = {"position_ids": positions[None], "attend": attend} if attend else {}
-        if routed_tokens is not None:
+    def mixer_for(self, row: Row, tokens: Tokens) -> Mixer | None:
+        return RowMixer(row, tokens, self.kernels) if self.kernels else None
+
+    def hidden_states(self, tokens: Tokens, mixer: Mixer | None) -> Tensor:
+        hidden: Tensor = self.run_decoder(tokens, mixer)[0][0]
+        return hidden
+
+    def run_decoder(self, tokens: Tokens, mixer: Mixer | None, with_router_logits: bool = False, **options: Any) -> Any:
+        decoder = self.decoder
+        options = {"use_cache": False} | options
+        if mixer:
+            options |= {"position_ids": tokens.positions[None], "mixer": mixer, "positions": tokens.positions}
+        if tokens.axes is not None:
+            options["position_ids"] = tokens.axes.T[:, None]
+        if with_router_logits:
             options["output_router_logits"] = True
-        with self.hardware.autocast():
-            output = self.causal_lm.base_model(input_ids=ids[None], use_cache=False, **options)
-        balance = None if routed_tokens is None else router_loss(self.causal_lm, output.router_logits, routed_tokens)
-        return output[0].squeeze(0), balance
+        with ExitStack() as stack:
+            if (is_image := tokens.is_image) is not None and tokens.features is not None:
+                embeddings, *deeper = tokens.features.unbind(1)
+
+                def put_in_images(layer: nn.Module, inputs: object, of_text: Tensor) -> Tensor:
+                    return torch.where(is_image[:, None], embeddings.to(of_text.dtype), of_text)
+
+                stack.enter_context(decoder.get_input_embeddings().register_forward_hook(put_in_images))
+                if deeper:
+                    options["visual_pos_masks"] = is_image[None]
+                    options["deepstack_visual_embeds"] = [features[is_image] for features in deeper]
+            stack.enter_context(frequencies_by_token(decoder, tokens.is_long))
+            stack.enter_context(self.hardware.autocast())
+            return decoder(input_ids=tokens.ids[None], **options)
 
     @contextmanager
     def learning(self) -> Iterator[None]:

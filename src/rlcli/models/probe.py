@@ -1,58 +1,104 @@
 """Find out by trying whether a model can take the fast path, so that no unknown one is quietly miscomputed."""
 
 import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from rlcli.models.attention import IMPLEMENTATION, Kernel
+from rlcli.data.processor import Processor, sample_image
+from rlcli.models.anatomy import decoder_of, placeholder_ids
+from rlcli.models.attention import use_own_attention
 from rlcli.models.hardware import Hardware
+from rlcli.models.kernels import Kernel
 from rlcli.models.policy import Policy
-from rlcli.models.rows import Segment, build_row
+from rlcli.models.recurrence import available_scans, can_follow_rows, wrap_recurrences
+from rlcli.models.row_mixer import Kernels
+from rlcli.models.rows import Row, Segment, Tokens, build_row
 from rlcli.system.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
-PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.15}  # Relative. Leaves room for TF32.
+GRADIENT_ALLOWANCE = 2  # A gradient has been rounded on the way forward and on the way back.
 FIRST, SECOND = [41, 7, 19, 29], [13, 31, 43, 17]  # Two completions of one prompt.
 # torch chooses among its CUDA kernels by length, with a step at 128, and the probe must meet the one that trains.
 GPU_PROMPT_LENGTH, CPU_PROMPT_LENGTH = 200, 4
 
+COST_OF_FALLBACK = (
+    "So a prompt is computed again for each of its completions, the built-in sampler takes one prompt at a time, "
+    "and `context_parallel_size` must be 1"
+)
 
-def choose_kernel(model: PreTrainedModel, hardware: Hardware, kernels: Sequence[Kernel]) -> Kernel | None:
-    """The first kernel that reproduces the stock forward pass, if any. `model` is a copy to experiment on."""
-    length = CPU_PROMPT_LENGTH if hardware.device.type == "cpu" else GPU_PROMPT_LENGTH
-    if positions := getattr(model.config.get_text_config(), "max_position_embeddings", None):
-        length = min(length, positions - len(SECOND))
-    prompt = [5 + (6 + 12 * place) % 43 for place in range(length)]
-    expected = _stock_hidden_states(Policy(model, hardware, kernel=None), prompt + SECOND[:-1])[-len(SECOND) :]
-    if is_hybrid(model.config):
-        obstacle = "not all of its layers are plain attention"
+
+def recurrent_layers(config: PreTrainedConfig) -> set[str]:
+    """The kinds of layer that make a model a hybrid."""
+    return set(getattr(config.get_text_config(), "layer_types", None) or []) - ATTENTION_LAYERS
+
+
+def unpackable_layers(model: Any) -> list[str]:
+    return sorted(kind for kind in recurrent_layers(model.config) if not can_follow_rows(decoder_of(model), kind))
+
+
+def choose_kernels(
+    model: Any, hardware: Hardware, attention_kernels: Sequence[Kernel], processor: Processor | None
+) -> Kernels | None:
+    """The first that reproduce the stock model, if any. `model` is a copy to experiment on."""
+    stock_logits = _logits_for_image(model, hardware, processor) if processor else None
+    kernels = _first_that_fit(model, hardware, attention_kernels)
+    if processor and stock_logits is not None:
+        _check_images(Policy(model, hardware, kernels, processor=processor), processor, stock_logits)
+    return kernels
+
+
+def _first_that_fit(model: Any, hardware: Hardware, attention_kernels: Sequence[Kernel]) -> Kernels | None:
+    segment, decoder = _probe_text(model.config, hardware), decoder_of(model)
+    stock, stock_attention = Policy(model, hardware, None), decoder.config._attn_implementation
+    _check_head(stock, segment.prompt)
+    if unpackable := unpackable_layers(model):
+        obstacle = f"its `{unpackable[0]}` layers cannot keep sequences apart"
     else:
-        model.set_attn_implementation(IMPLEMENTATION)
-        for kernel in kernels:
-            if not (obstacle := _try_packed(Policy(model, hardware, kernel), kernel, prompt, expected)):
-                return kernel
-            if kernel is not kernels[-1]:
-                log.info(f"Not using {kernel.__name__}: {obstacle}.")
-    log.info(f"{type(model).__name__} runs one rollout per row with its stock attention, which is slower: {obstacle}.")
+        alone = build_row([Segment(segment.prompt, segment.completions[1:])], hardware.device)
+        expected = _trace(stock, alone)
+        use_own_attention(decoder)
+        wrap_recurrences(decoder)
+        scans = available_scans(hardware)
+        if "linear_attention" not in recurrent_layers(model.config):
+            scans = scans[-1:]
+        candidates = [Kernels(*pair) for pair in product(attention_kernels, scans)]
+        for kernels in candidates:
+            if not (obstacle := _try_packed(Policy(model, hardware, kernels), segment, *expected)):
+                return kernels
+            if kernels is not candidates[-1]:
+                names = [kernels.attention.__name__, *([kernels.scan.__name__] if len(scans) > 1 else [])]
+                log.info(f"Not using {' with '.join(names)}: {obstacle}.")
+        decoder.set_attn_implementation(stock_attention)
+    log.info(f"{type(model).__name__} runs one rollout per row, as {obstacle}. {COST_OF_FALLBACK}.")
     return None
 
 
-def is_hybrid(config: PreTrainedConfig) -> bool:
-    return bool(set(getattr(config.get_text_config(), "layer_types", None) or []) - PACKABLE_LAYERS)
+def _probe_text(config: PreTrainedConfig, hardware: Hardware) -> Segment:
+    text_config = config.get_text_config()
+    length = CPU_PROMPT_LENGTH if hardware.device.type == "cpu" else GPU_PROMPT_LENGTH
+    if positions := getattr(text_config, "max_position_embeddings", None):
+        length = min(length, positions - len(SECOND))
+    # The padding token's embedding may be all zeros, which a norm's gradient blows up.
+    special = {*placeholder_ids(config), getattr(text_config, "pad_token_id", None)}
+    usable = [token for token in range(min(text_config.vocab_size, 64)) if token not in special]
+    prompt = [5 + (6 + 12 * place) % 43 for place in range(length)]
+    prompt, first, second = ([usable[token % len(usable)] for token in tokens] for tokens in (prompt, FIRST, SECOND))
+    return Segment(prompt, [first, second])
 
 
 @torch.no_grad()
-def _stock_hidden_states(policy: Policy, tokens: list[int]) -> Tensor:
-    """Also checks that our head turns these states into the model's own logits."""
-    ids = torch.tensor(tokens, device=policy.hardware.device)
-    hidden = policy.hidden_states(ids, torch.arange(len(ids)), attend=None)
-    layer = policy.head.layer
+def _check_head(policy: Policy, tokens: Sequence[int]) -> None:
+    """Our head must turn the decoder's states into the model's own logits."""
+    ids, layer = torch.tensor(tokens, device=policy.hardware.device), policy.head.layer
+    hidden = policy.hidden_states(Tokens(ids, torch.arange(len(ids))), mixer=None)
     with policy.hardware.autocast():
         logits = policy.causal_lm(input_ids=ids[None], use_cache=False).logits[0]
         is_linear = isinstance(layer, nn.Linear) and layer.in_features == hidden.shape[-1]
@@ -61,33 +107,86 @@ def _stock_hidden_states(policy: Policy, tokens: list[int]) -> Tensor:
                 f"`base_model`: {type(policy.causal_lm).__name__} makes its logits in a way that rlcli does not "
                 "reproduce, so its log-probs would be wrong. Use a model whose head is one linear layer."
             )
-    return hidden
 
 
 @torch.enable_grad()
-def _try_packed(policy: Policy, kernel: Kernel, prompt: list[int], expected: Tensor) -> str:
-    """Why the kernel cannot run this model. The text is empty if it can."""
-    row = build_row([Segment(prompt, [FIRST, SECOND])], policy.hardware.device)
+def _trace(policy: Policy, row: Row) -> tuple[Tensor, Tensor]:
+    """The states that predict the row's last completion, and their gradient for the embedding of each token."""
     embedded: list[Tensor] = []
 
     def watch(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
+    tokens = policy.tokens_of(row)
+    with policy.causal_lm.get_input_embeddings().register_forward_hook(watch):
+        hidden = policy.hidden_states(tokens, policy.mixer_for(row, tokens))
+    states = hidden[row.predictors[-len(SECOND) :]]
+    [influence] = torch.autograd.grad(states[:, ::2].sum(), embedded[0])
+    return states.detach(), influence[0]
+
+
+def _try_packed(policy: Policy, segment: Segment, expected_states: Tensor, expected_influence: Tensor) -> str:
+    """Why the policy's kernels cannot run this model. The text is empty if they can."""
     try:
-        with policy.causal_lm.get_input_embeddings().register_forward_hook(watch):
-            hidden = policy.hidden_states(row.ids, row.positions, partial(row.attend, kernel))
-        second = hidden[row.predictors[len(FIRST) :]]
-        # A gradient shows any leak between completions exactly, however coarse the precision.
-        [influence] = torch.autograd.grad(second[:, 0].sum(), embedded[0])
+        states, influence = _trace(policy, build_row([segment], policy.hardware.device))
     except Exception as error:  # Models and kernels fail in their own ways.
         return first_line(error)
-    if influence[0, row.predictors[1 : len(FIRST)]].any():
+    of_prompt, of_first, of_second = influence.split([len(segment.prompt), len(FIRST) - 1, len(SECOND) - 1])
+    # A gradient shows any leak between completions exactly, however coarse the precision.
+    if of_first.any():
         return "it carries state along the row"
-    return "" if _is_close(second, expected, policy.hardware) else "packing changes its output"
+    if not _is_close(states, expected_states, policy.hardware):
+        return "packing changes its output"
+    if not _is_close(torch.cat([of_prompt, of_second]), expected_influence, policy.hardware, GRADIENT_ALLOWANCE):
+        return "packing changes its gradients"
+    return ""
 
 
-def _is_close(actual: Tensor, expected: Tensor, hardware: Hardware) -> bool:
+def _image_probe(processor: Processor) -> Any:
+    return processor.inputs(f"Look: {processor.placeholder} What is it?", [sample_image()])
+
+
+@torch.no_grad()
+def _logits_for_image(model: Any, hardware: Hardware, processor: Processor) -> Tensor:
+    def run() -> Tensor:
+        with hardware.autocast():
+            logits: Tensor = model.eval()(**_image_probe(processor).to(hardware.device), use_cache=False).logits
+        return logits[0, -len(SECOND) :]
+
+    return _refusing_failure(model, run)
+
+
+@torch.no_grad()
+def _check_images(policy: Policy, processor: Processor, stock_logits: Tensor) -> None:
+    def run() -> Tensor:
+        ids = _image_probe(processor)["input_ids"][0].tolist()
+        row = build_row([Segment(ids, [], [sample_image()])], policy.hardware.device)
+        tokens = policy.tokens_of(row)
+        hidden = policy.hidden_states(tokens, policy.mixer_for(row, tokens))
+        with policy.hardware.autocast():
+            logits = policy.head.logits(hidden[-len(SECOND) :])
+        if not _is_close(logits, stock_logits, policy.hardware):
+            raise ValueError("it reads them in a way that rlcli does not reproduce")
+        return logits
+
+    _refusing_failure(policy.causal_lm, run)
+
+
+def _refusing_failure(model: Any, run: Callable[[], Tensor]) -> Tensor:
+    try:
+        return run()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Models fail in their own ways.
+        raise UserError(
+            f"`base_model`: {type(model).__name__} cannot be trained on images: {first_line(error)}. "
+            "Check `processor_kwargs`, or use one of the models in docs/models.md."
+        ) from None
+
+
+def _is_close(actual: Tensor, expected: Tensor, hardware: Hardware, allowance: float = 1) -> bool:
     if actual.shape != expected.shape:
         return False
-    return bool((actual.float() - expected.float()).norm() <= TOLERANCE[hardware.dtype] * expected.float().norm())
+    limit = allowance * TOLERANCE[hardware.dtype] * expected.float().norm()
+    return bool((actual.float() - expected.float()).norm() <= limit)

@@ -19,11 +19,13 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
+from rlcli.models.anatomy import tower_parameters
+from rlcli.models.lora import ADAPTER
 from rlcli.models.policy import Policy
 from rlcli.models.rows import Segment, build_row
 from rlcli.parallel.sharding import full_tensor
+from rlcli.types import ModelInput
 
-ADAPTER = "default"
 SHARD_BYTES = 2**31
 
 
@@ -32,10 +34,14 @@ def has_plain_adapter(model: Any, max_rank: int) -> bool:
     head = model.get_output_embeddings()
     if not isinstance(model, PeftModel) or isinstance(head, LoraLayer):
         return False
+    # For most models vLLM would load an adapter of the vision tower, and then not apply it.
+    if any(parameter.requires_grad for parameter in tower_parameters(model.get_base_model())):
+        return False
     return all(
         isinstance(module, LoraLayer)
         and isinstance(module.base_layer, nn.Linear | Conv1D)
         and module.r[ADAPTER] <= max_rank
+        and not module.use_dora[ADAPTER]
         for module in model.modules()
         if isinstance(module, LoraLayer | ModulesToSaveWrapper)
     )
@@ -47,12 +53,18 @@ class GatheredPolicy:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
+    def use_long_frequencies(self) -> None:
+        """Under LongRoPE, for short rollouts too."""
+        self.policy.longest_short_input = 0
+
     def logprobs(self, prompt: Sequence[int], completion: Sequence[int]) -> list[float]:
         row = build_row([Segment(prompt, [completion])], self.policy.hardware.device)
         return self.policy.logprobs(row, temperature=1.0).tolist()
 
-    def next_token_logprobs(self, prompt: Sequence[int], tokens: Sequence[int]) -> list[float]:
-        row = build_row([Segment(prompt, [[token] for token in tokens])], self.policy.hardware.device)
+    def next_token_logprobs(self, prompt: ModelInput, tokens: Sequence[int]) -> list[float]:
+        row = build_row(
+            [Segment(prompt.ids, [[token] for token in tokens], prompt.images)], self.policy.hardware.device
+        )
         return self.policy.logprobs(row, temperature=1.0).tolist()
 
     @torch.no_grad()
@@ -109,7 +121,7 @@ def _weights(module: Any, prefix: str, merged: bool) -> Iterator[tuple[str, Tens
         adapted = prefix + getattr(module, "parameter_name", "weight")
         for name, tensor in _weights(layer.base_layer, prefix, merged):
             if merged and name == adapted:
-                yield name, tensor.float() + layer.get_delta_weight(ADAPTER)
+                yield name, _merged(layer, tensor.float())
             else:
                 yield name, tensor
     else:
@@ -118,6 +130,14 @@ def _weights(module: Any, prefix: str, merged: bool) -> Iterator[tuple[str, Tens
                 yield prefix + name, dequantize_module_weight(module) if _is_quantised(tensor) else full_tensor(tensor)
         for name, child in module.named_children():
             yield from _weights(child, f"{prefix}{name}.", merged)
+
+
+def _merged(layer: Any, weight: Tensor) -> Tensor:
+    if ADAPTER in layer.lora_variant:  # DoRA.
+        merged: Tensor = layer.lora_variant[ADAPTER].merge_safe(layer, ADAPTER, weight)
+        return merged
+    change: Tensor = layer.get_delta_weight(ADAPTER)
+    return weight + change
 
 
 def _gathered_copy(layer: Any) -> Any:

@@ -32,7 +32,7 @@ class RowSlice:
 
     def of(self, per_token: Tensor) -> Tensor:
         part = per_token[self.start : self.start + self.size]
-        return pad(part, (0, self.size - len(part)))
+        return torch.cat([part, part.new_zeros(self.size - len(part), *part.shape[1:])])
 
     def attend(
         self, attention: Callable[[Tensor, Tensor, Tensor], Tensor], query: Tensor, *keys_values: Tensor

@@ -77,13 +77,13 @@ def _working_weights(work: Workload, rows: Rows) -> int:
 def _gathered_weights(work: Workload) -> int:
     """FSDP gathers the root and two blocks, or all blocks if it does not reshard them."""
     model = work.model
-    return (model.embeddings + model.block * (2 if work.reshards else model.shape.layers)) * work.width
+    return (model.embeddings + model.towers + model.block * (2 if work.reshards else model.shape.layers)) * work.width
 
 
 def _passing_gradients(work: Workload) -> int:
     """The largest gradient on its way into the accumulated ones. It exists in float32 and in the computation's type."""
     model = work.model
-    if work.trained != model.base:
+    if not work.trains_base:
         return 0
     largest = model.shape.vocabulary * model.shape.hidden
     if work.layout.processes > 1:  # FSDP reduces a whole unit at a time.
@@ -101,7 +101,7 @@ def _activations(work: Workload, rows: Rows) -> int:
     kept = shape.layers * layer
     if rows.gradient_checkpointing:  # Each layer's input, and one layer recomputed.
         # Trained embeddings are float32 outside FSDP, and the residual stream takes their type.
-        residual_width = 4 if work.trained == work.model.base and work.layout.processes == 1 else work.width
+        residual_width = 4 if work.trains_base and work.layout.processes == 1 else work.width
         kept = shape.layers * tokens * shape.hidden * residual_width + layer
     backward = tokens * (3 * shape.intermediate * work.width + 3 * shape.hidden * 4)
     logits = min(tokens, TOKEN_CHUNK) * min(shape.vocabulary, GPU_VOCABULARY_CHUNK) * (4 + work.width)

@@ -46,7 +46,7 @@ def pools(work: Workload, gpus: Sequence[Gpu]) -> list[Sequence[Gpu]]:
 
 def layouts(work: Workload, pool: Sequence[Gpu], trainers: Sequence[Gpu]) -> Iterator[ServerPlan]:
     # vLLM sets a recurrent state aside for every sequence that may run, so a hybrid gets no spare ones.
-    least = MOST_SEQUENCES_ON_SMALL if work.model.shares_prompts else 1
+    least = 1 if work.model.is_hybrid else MOST_SEQUENCES_ON_SMALL
     for split, replicas in _parallel_sizes(work, len(pool)):
         count = split * replicas
         used = pool[:count] if work.colocates else pool[-count:]

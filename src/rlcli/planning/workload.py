@@ -1,22 +1,23 @@
 """All that the planner knows about a run. The model's parameters are counted from its config alone."""
 
-import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
 
 from rlcli.config.code_paths import is_model_path
 from rlcli.config.specs import Layout, ModelSpec, RewardsSpec
+from rlcli.models.anatomy import linear_layers, tower_parameters
 from rlcli.models.head import router_coefficient
-from rlcli.models.lora import add_adapter, linear_layers
-from rlcli.models.probe import is_hybrid
+from rlcli.models.loading import skeleton
+from rlcli.models.lora import add_adapter
+from rlcli.models.probe import recurrent_layers, unpackable_layers
+from rlcli.models.quantised import FOUR_BIT, stored_format
 from rlcli.models.shape import Shape
 from rlcli.models.weights import has_plain_adapter
 from rlcli.sampling.vllm.command import LORA_RANKS
-from rlcli.system.errors import UserError, first_line
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,15 @@ class ModelSize:
     adapter: int = 0
     has_plain_adapter: bool = False  # vLLM can load it as an adapter.
     shares_prompts: bool = True
+    is_hybrid: bool = False
+    is_stored_in_four_bits: bool = False
+    towers: int = 0  # Of a multimodal model.
+    frozen_towers: int = 0
 
     @property
     def block(self) -> int:
         """Of one decoder layer."""
-        return (self.base - self.embeddings) // self.shape.layers
+        return (self.base - self.embeddings - self.towers) // self.shape.layers
 
     @property
     def sent(self) -> int:
@@ -129,7 +134,11 @@ class Workload:
 
     @property
     def trained(self) -> int:
-        return self.model.adapter or (0 if self.is_frozen else self.model.base)
+        return self.model.base - self.model.frozen_towers if self.trains_base else self.model.adapter
+
+    @property
+    def trains_base(self) -> bool:
+        return not self.model.adapter and not self.is_frozen
 
     @property
     def frozen(self) -> int:
@@ -150,27 +159,27 @@ def width_of(dtype: str) -> int:
 
 def measure_model(spec: ModelSpec, model_config: PreTrainedConfig, router_weight: float | None = None) -> ModelSize:
     """Builds the model and its adapter without memory, which also shows whether the LoRA targets exist."""
+    model = skeleton(spec, model_config)
+    router_coefficient(model, router_weight)
+    outer_layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+    in_towers = set(tower_parameters(model))
+    matrices = [layer.weight for layer in linear_layers(model).values() if layer.weight not in in_towers]
+    size = ModelSize(
+        shape=Shape.of(model_config),
+        base=_count(model.parameters()),
+        embeddings=_count(nn.ModuleList(outer_layers).parameters()),
+        towers=_count(in_towers),
+        frozen_towers=_count(in_towers) if spec.freeze_mm_modules else 0,
+        linear=_count(matrices),
+        linear_widths=sum(sum(matrix.shape) for matrix in matrices),
+        largest=max(parameter.numel() for parameter in model.parameters()),
+        shares_prompts=not unpackable_layers(model),
+        is_hybrid=bool(recurrent_layers(model_config)),
+        is_stored_in_four_bits=stored_format(model_config) == FOUR_BIT,
+    )
+    if not spec.lora:
+        return size
     with torch.device("meta"):
-        try:
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(model_config), trust_remote_code=spec.trust_remote_code
-            )
-        except (ValueError, ImportError) as error:
-            raise UserError(f"`base_model`: {first_line(error)}. Use a causal language model.") from None
-        router_coefficient(model, router_weight)
-        outer_layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
-        matrices = [layer.weight for layer in linear_layers(model).values()]
-        size = ModelSize(
-            shape=Shape.of(model_config),
-            base=_count(model.parameters()),
-            embeddings=_count(nn.ModuleList(outer_layers).parameters()),
-            linear=_count(matrices),
-            linear_widths=sum(sum(matrix.shape) for matrix in matrices),
-            largest=max(parameter.numel() for parameter in model.parameters()),
-            shares_prompts=not is_hybrid(model_config),
-        )
-        if not spec.lora:
-            return size
         adapted = add_adapter(model, spec, with_weights=False)
     trained = _count(parameter for parameter in adapted.parameters() if parameter.requires_grad)
     return replace(size, adapter=trained, has_plain_adapter=has_plain_adapter(adapted, max(LORA_RANKS)))

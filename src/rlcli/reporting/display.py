@@ -18,7 +18,7 @@ from rlcli.reporting.findings import Finding
 from rlcli.reporting.logs import History, Row, mean_of
 from rlcli.reporting.metrics import reward_means
 from rlcli.reporting.terminal import say, show_section, show_table
-from rlcli.system.text import shortened
+from rlcli.system.text import content_as_text, shortened
 from rlcli.types import Batch, Message, Metrics
 
 EXAMPLES_IN_SUMMARY = 4
@@ -139,7 +139,7 @@ def number(value: float | None, style: str = ".3f", missing: str = "-") -> str:
 
 
 def question_of(prompt: str | list[Message]) -> str:
-    return _on_one_line(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")))
+    return _on_one_line(prompt if isinstance(prompt, str) else content_as_text(prompt[-1].get("content")))
 
 
 def _on_one_line(text: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, TypeGuard
 from safetensors import SafetensorError
 
 from rlcli.reporting.metrics import reward_means
+from rlcli.reporting.thumbnails import image_reference
 from rlcli.system.errors import RunError
 from rlcli.system.secrets import Secrets
 from rlcli.types import Batch
@@ -76,6 +77,7 @@ def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
     secrets = Secrets.known()
     for number, group in enumerate(batch.groups):
         dataset = secrets.without_any(group.task.dataset)
+        references = secrets.without_any(list(map(image_reference, group.task.images)))
         for episode in group.episodes:
             first = episode.sequences[0]
             row = {
@@ -92,6 +94,8 @@ def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
                 "advantage": episode.advantage,
                 "policy_version": episode.policy_version,
             }
+            if group.task.images:
+                row["images"] = references
             if episode.messages:
                 row |= {"loss_mask": first.loss_mask, "messages": episode.messages}
             if len(episode.sequences) > 1:

@@ -15,8 +15,9 @@ from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.doubts import doubts_of
 from rlcli.reporting.findings import way_on
 from rlcli.reporting.logs import ROLLOUTS, History, Row, is_number, mean_of
+from rlcli.reporting.thumbnails import thumbnail_url
 from rlcli.system.errors import UserError
-from rlcli.system.text import shortened
+from rlcli.system.text import content_as_text, shortened
 
 PAGE = Path(__file__).with_name("page")
 ROLLOUT_BYTES = 10_000_000  # Of all runs together.
@@ -136,7 +137,7 @@ def _read_excerpts(log: Path, budget: int) -> dict[str, Any]:
             position += len(line)
         for place in _by_priority(list(starts)):
             file.seek(starts[place])
-            if group := _group(file.read(ends[place] - starts[place])):
+            if group := _group(file.read(ends[place] - starts[place]), log.parent):
                 budget -= len(_as_script_data(group))
                 if budget < 0:
                     break
@@ -154,7 +155,7 @@ def _by_priority(places: list[Place]) -> list[Place]:
     return sorted(places, key=lambda place: (rank[place[0]] // SPREAD_STEPS, place[1], rank[place[0]]))
 
 
-def _group(lines: bytes) -> dict[str, Any] | None:
+def _group(lines: bytes, folder: Path) -> dict[str, Any] | None:
     try:
         rows = [json.loads(line) for line in lines.splitlines()]
         prompt = rows[0]["prompt"]
@@ -164,6 +165,7 @@ def _group(lines: bytes) -> dict[str, Any] | None:
             "step": rows[0]["step"],
             "group": rows[0]["group"],
             "prompt": list(_turns(prompt)),
+            "images": [url for image in rows[0].get("images", []) if (url := thumbnail_url(image, folder))],
             "rollouts": list(map(_rollout, rows)),
         }
     except (ValueError, LookupError, TypeError, AttributeError):  # A damaged line costs only its group.
@@ -184,7 +186,8 @@ def _rollout(row: dict[str, Any]) -> dict[str, Any]:
 def _turns(messages: list[dict[str, Any]]) -> Iterator[list[str]]:
     """Pairs of a role and a text."""
     for message in messages:
-        text = "\n".join(str(part) for key in ("reasoning_content", "content") if (part := message.get(key)))
+        parts = filter(None, map(message.get, ("reasoning_content", "content")))
+        text = "\n".join(map(content_as_text, parts))
         calls = message.get("tool_calls") or []
         if "<tool_call>" in text:  # The text shows the call already.
             calls = []

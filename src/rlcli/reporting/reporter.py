@@ -10,10 +10,11 @@ from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.display import Display
 from rlcli.reporting.doubts import doubts_of
 from rlcli.reporting.findings import Finding, last_good_checkpoint, way_on
-from rlcli.reporting.logs import EVALUATIONS, METRICS, REPORT, ROLLOUTS, History, append_rows, rollout_rows
+from rlcli.reporting.logs import EVALUATIONS, METRICS, REPORT, ROLLOUTS, History, append_rows, rollout_rows, writing_to
 from rlcli.reporting.metrics import batch_metrics, step_metrics
 from rlcli.reporting.model_card import CARD, write_model_card
 from rlcli.reporting.report import ReportedRun, write_report
+from rlcli.reporting.thumbnails import save_thumbnails
 from rlcli.reporting.trackers import Trackers
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Batch, Metrics
@@ -47,6 +48,8 @@ class Reporter:
         metrics = step_metrics(batch, learning, seconds)
         row, interval = {"step": step, **metrics}, self._spec.log_rollouts_steps
         if interval and step % interval == 0:
+            with writing_to(self._folder):
+                save_thumbnails((image for group in batch.groups for image in group.task.images), self._folder)
             append_rows(self._folder / ROLLOUTS, rollout_rows(step, batch))
         append_rows(self._folder / METRICS, [row])
         self._trackers.log("train", row)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlcli.data.cells import cell_text
+from rlcli.data.messages import text_of
 from rlcli.types import Task
 
 ANSWER_COLUMN = re.compile("answer|solution|label|target|truth|expected|gold|reference|output", re.IGNORECASE)
@@ -53,7 +54,7 @@ def final_part(answer: str) -> str:
 def message_texts(task: Task) -> list[str]:
     if isinstance(task.prompt, str):
         return [task.prompt.strip()]
-    return [str(message.get("content") or "").strip() for message in task.prompt]
+    return [text_of(message).strip() for message in task.prompt]
 
 
 def _as_text(value: Any) -> str:

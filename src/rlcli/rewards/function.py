@@ -17,7 +17,8 @@ from typing import Any
 from rlcli.config.code_paths import is_model_path
 from rlcli.config.specs import FunctionSpec, RewardsSpec
 from rlcli.system.errors import UserError, user_traceback
-from rlcli.types import Observations
+from rlcli.system.pictures import opened
+from rlcli.types import Image, Observations
 from rlcli.workers.host import then
 from rlcli.workers.importing import import_callable
 
@@ -113,7 +114,21 @@ class RewardFunction:
 
         loggers = {log.__name__: log for log in (log_metric, log_extra) if call.reward.asks_for(log.__name__)}
         _seed_libraries(call.seed)
-        return then(self._function(**call.arguments | loggers), finish)
+        arguments = {name: _with_pillow_images(values) for name, values in call.arguments.items()}
+        return then(self._function(**arguments | loggers), finish)
+
+
+def _with_pillow_images(values: Any) -> Any:
+    """As `datasets` would give them. An argument without any stays the same list, whose order is checked later."""
+
+    def holds_image(value: Any) -> bool:
+        return isinstance(value, Image) or (isinstance(value, list) and bool(value) and isinstance(value[0], Image))
+
+    if isinstance(values, Image):
+        return opened(values.data)
+    if isinstance(values, list) and any(map(holds_image, values)):
+        return list(map(_with_pillow_images, values))
+    return values
 
 
 def _load_function(entry: FunctionSpec, index: int) -> tuple[Reward, Callable[..., Any]]:

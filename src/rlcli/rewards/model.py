@@ -16,6 +16,7 @@ from transformers import (
 from transformers.utils.logging import disable_progress_bar
 
 from rlcli.config.specs import FunctionSpec
+from rlcli.data.messages import text_of
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message
 
@@ -89,6 +90,7 @@ class RewardModel:
 
 def _joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
     """A completion goes on from a prompt's last message if that is the assistant's, so the two are one turn."""
+    prompt = [message | {"content": text_of(message)} for message in prompt]  # A reward model sees no images.
     if prompt[-1]["role"] != "assistant":
         return prompt + completion
     content = (prompt[-1].get("content") or "") + (completion[0].get("content") or "")

@@ -126,7 +126,7 @@ def _has_one_short_answer(task: Task) -> bool:
 
 def _share_of_stock_reply(groups: Sequence[Group]) -> float | None:
     """The share of completions that are the step's commonest one, if that is given to different prompts."""
-    if len({repr(group.task.prompt) for group in groups}) < 2:
+    if len({(repr(group.task.prompt), group.task.images) for group in groups}) < 2:
         return None
     replies = [episode.text.strip() for group in groups for episode in group.episodes]
     [(commonest, _)] = Counter(replies).most_common(1)

@@ -58,7 +58,7 @@ class ToolUse:
             results += answers
             replies = [{"role": "tool", "name": answer.tool, "content": answer.text} for answer in answers]
             reply_ids = self.format.encode_results(replies, self.decoder, first.prompt.template_inputs)
-            request = self._next_request(first, context.ids + completion.ids + reply_ids)
+            request = self._next_request(first, context.followed_by(completion.ids + reply_ids))
             if not request.max_tokens:
                 episode.stop_reason = "length"
                 break
@@ -74,8 +74,8 @@ class ToolUse:
         made = await asyncio.gather(*(self.toolbox.run(call["name"], call["arguments"]) for call in calls[:allowed]))
         return [*made, *(ToolResult.error(call["name"], "No calls are left.") for call in calls[allowed:])]
 
-    def _next_request(self, first: Request, context: list[int]) -> Request:
-        used = len(context) - len(first.prompt.ids)
+    def _next_request(self, first: Request, context: ModelInput) -> Request:
+        used = len(context.ids) - len(first.prompt.ids)
         episode_seed = derive_seed(first.seed, Purpose.TURNS, first.number)
         seed, left = derive_seed(episode_seed, Purpose.TURNS, used), max(0, self.max_length - used)
-        return Request(ModelInput(context, first.prompt.images), seed, max_tokens=left, group=first.group)
+        return Request(context, seed, max_tokens=left, group=first.group)

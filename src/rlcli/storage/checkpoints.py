@@ -24,7 +24,7 @@ from rlcli.system.errors import RunError, UserError, first_line
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 LOOP_FILE = "loop.json"
 
 # Settings that say where and how a run is carried out, and not what it learns.
@@ -45,6 +45,7 @@ class Checkpoint:
     """Where a run stands. The schedule and every random stream follow from it."""
 
     path: Path
+    format: int
     step: int
     config: dict[str, Any]
     data_fingerprint: str
@@ -62,7 +63,7 @@ class Checkpoint:
 class Tensors(Protocol):
     def save(self, folder: Path, with_optimizer: bool) -> str | None: ...
 
-    def load(self, folder: Path, with_optimizer: bool) -> None: ...
+    def load(self, folder: Path, stored_format: int, with_optimizer: bool) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Checkpointer:
         return path
 
     def load_tensors(self, checkpoint: Checkpoint) -> None:
-        self.tensors.load(checkpoint.path, checkpoint.has_state_of(self.settings["optimizer"]))
+        self.tensors.load(checkpoint.path, checkpoint.format, checkpoint.has_state_of(self.settings["optimizer"]))
 
 
 def _publish(draft: Path, path: Path, progress: dict[str, Any]) -> None:
@@ -197,7 +198,7 @@ def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
         stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
     fields = {name: progress[name] for name in ("step", "config", "data_fingerprint", "has_optimizer")}
     fields["input_fingerprints"] = progress.get("input_fingerprints", {})
-    return Checkpoint(path, **fields, started_at=started_at, stream=stream, beta=loop["beta"])
+    return Checkpoint(path, state["format"], **fields, started_at=started_at, stream=stream, beta=loop["beta"])
 
 
 def report_changes(checkpoint: Checkpoint, settings: dict[str, Any], data_fingerprint: str) -> None:

@@ -3,22 +3,23 @@
 import copy
 import logging
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import HFValidationError, validate_repo_id
-from torch import nn
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
-from rlcli.config.specs import OutputSpec
+from rlcli.config.specs import ModelSpec, OutputSpec
+from rlcli.models.quantised import stored_format
 from rlcli.models.weights import GatheredPolicy, save_shards
 from rlcli.reporting.logs import writing_to
+from rlcli.storage.base_files import save_processor, unloaded_weights
 from rlcli.storage.ownership import install_model
 from rlcli.system.errors import RunError, UserError, first_line
 
@@ -28,10 +29,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Exporter:
     output: OutputSpec
+    model: ModelSpec
     policy: GatheredPolicy
     tokenizer: PreTrainedTokenizerBase
     end_ids: Collection[int]
-    base_vocabulary: int
+    base_config: PreTrainedConfig
 
     @property
     def has_adapter(self) -> bool:
@@ -70,6 +72,7 @@ class Exporter:
                     self._save_model(draft)
                 else:
                     self.save_adapter(draft)
+                save_processor(self.model, self.policy.policy.causal_lm, draft)
                 self.tokenizer.save_pretrained(draft)
                 (draft / "README.md").unlink(missing_ok=True)  # peft writes an empty card.
                 return install_model(draft, folder)
@@ -78,7 +81,8 @@ class Exporter:
 
     def save_adapter(self, folder: Path) -> None:
         # New embedding rows began at random, so the adapter is not whole without them.
-        self.policy.save_adapter(folder, with_embeddings=len(self.tokenizer) > self.base_vocabulary)
+        has_grown = len(self.tokenizer) > self.base_config.get_text_config().vocab_size
+        self.policy.save_adapter(folder, with_embeddings=has_grown)
 
     def _save_model(self, folder: Path) -> None:
         model = self.policy.policy.causal_lm
@@ -90,26 +94,30 @@ class Exporter:
         head_name = next(f"{name}.weight" for name, module in model.named_modules() if module is head)
         # In float32: bfloat16 would round away much of what reinforcement learning changes.
         with closing(self.policy.weights(torch.float32, without=head_name if is_tied else None)) as weights:
-            save_shards(weights, folder)
+            save_shards(self._with_unloaded(weights), folder)
 
         config = copy.deepcopy(model.config)
-        config.dtype, config.architectures = torch.float32, [type(model).__name__]
+        config.architectures = [type(model).__name__]
+        for section in filter(None, [config, *(getattr(config, name) for name in config.sub_configs)]):
+            section.dtype = torch.float32
         for section in (config, config.get_text_config()):
             section.tie_word_embeddings = is_tied
         vars(config).pop("quantization_config", None)
         if model.is_remote_code():
             custom_object_save(model, folder, config=config)
         config.save_pretrained(folder)
-        self._generation_config(model).save_pretrained(folder)
-
-    def _generation_config(self, model: Any) -> GenerationConfig:
-        settings: GenerationConfig = copy.deepcopy(model.generation_config)
-        try:
-            settings.validate(strict=True)
-        except ValueError:  # Some published settings are inconsistent, and transformers refuses to save those.
-            settings = GenerationConfig.from_model_config(model.config)
+        settings = copy.deepcopy(model.generation_config)
         settings.eos_token_id = sorted(self.end_ids) or None  # Stop where training did.
-        return settings
+        # `save_pretrained` refuses published settings such as a temperature without `do_sample`, which vLLM does use.
+        settings.to_json_file(folder / "generation_config.json")
+
+    def _with_unloaded(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        written = set()
+        for name, tensor in weights:
+            written.add(name)
+            yield name, tensor
+        if not stored_format(self.base_config):  # Its other weights would be of no use without its format.
+            yield from unloaded_weights(self.model, self.policy.policy.causal_lm, written)
 
 
 def check_hub_id(output: OutputSpec) -> None:

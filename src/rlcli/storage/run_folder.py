@@ -16,6 +16,7 @@ from rlcli.config.specs import OutputSpec
 from rlcli.config.yaml_file import Dumper
 from rlcli.reporting import logs
 from rlcli.reporting.model_card import CARD, is_model_card
+from rlcli.reporting.thumbnails import remove_thumbnails
 from rlcli.storage import checkpoint_folders
 from rlcli.storage.claim import Claim
 from rlcli.storage.ownership import Record, model_files, remove_model, set_aside, set_aside_together
@@ -113,6 +114,7 @@ def start_run(output: OutputSpec, settings: dict[str, Any], started_at: datetime
         if not (folder / logs.RESOLVED_CONFIG).exists():  # Other trainers write logs that look like ours.
             set_aside_together(_matching(folder, LOGS), folder / "superseded-files")
         remove_model(folder)
+        remove_thumbnails(folder)
         _set_merged_aside(output)
         checkpoint_folders.remove_all(folder, Record.read(folder).started_at)
         for file in _summaries(folder) + _matching(folder, (*LOGS, logs.TENSORBOARD_EVENTS, logs.WANDB_RUN_ID)):

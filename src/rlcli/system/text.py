@@ -1,4 +1,11 @@
-"""Fit text into a limit."""
+"""Text for people to read."""
+
+
+def content_as_text(content: object) -> str:
+    """A message's content for people to read, with a mark for each image."""
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(block.get("text", "[image] ") if isinstance(block, dict) else str(block) for block in content)
 
 
 def shortened(text: str, limit: int, marker: str = " [...] ") -> str:

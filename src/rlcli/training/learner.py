@@ -133,9 +133,15 @@ class Learner:
         judges_every_token = self._spec.early_stop_kl or self._spec.early_stop_imp_ratio
         trained = (sample for sample in samples if sample.weights.any())
         pieces = [list(alike) for _, alike in groupby(trained, key=lambda sample: (sample.group, sample.prompt))]
+        # Under LongRoPE a prompt has other keys before a long completion than before a short one.
+        by_length = (groupby(sorted(piece, key=self._is_long), self._is_long) for piece in pieces)
+        pieces = [list(alike) for kinds in by_length for _, alike in kinds]
         if self.objective.other_terms or judges_every_token:
             return pieces
         return [piece for piece in pieces if any(sample.advantages.any() for sample in piece)]
+
+    def _is_long(self, sample: Sample) -> bool:
+        return self.policy.is_long(len(sample.prompt.ids) + len(sample.ids))
 
     def _measure_reference(self, batches: list[MicroBatch]) -> None:
         if self.reference:

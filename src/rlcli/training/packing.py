@@ -125,7 +125,9 @@ def make_micro_batch(pack: Pack, device: torch.device, multiple_of: int | None =
     """An empty pack becomes a row of no weight, since a process with nothing to do must still join the collectives."""
     pack = pack or [[blank_sample(1, 1)]]
     samples = [sample for piece in pack for sample in piece]
-    segments = [Segment(piece[0].prompt.ids, [sample.ids for sample in piece]) for piece in pack]
+    segments = [
+        Segment(piece[0].prompt.ids, [sample.ids for sample in piece], piece[0].prompt.images) for piece in pack
+    ]
     row = build_row(segments, device, multiple_of)
 
     def joined(arrays: Iterable[NDArray[Any]], padding: float = 0) -> Tensor:

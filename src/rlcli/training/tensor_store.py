@@ -1,15 +1,22 @@
 """The tensors of a checkpoint, through torch.distributed.checkpoint. Every process writes and reads its own shards."""
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from rlcli.models.anatomy import name_in_whole_model, towers
+from rlcli.models.lora import STORED_PREFIX
 from rlcli.models.policy import Policy
 from rlcli.system.errors import UserError, first_line
 from rlcli.training.learner import Learner
+
+PUBLISHED_NAMES_FORMAT = 3
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 class TensorStore:
@@ -20,6 +27,7 @@ class TensorStore:
         self._parameters = policy.trained_parameters()
         self._optimizer = learner.optimizer if learner else None
         self._reference = learner.reference.weights if learner and learner.reference else {}
+        self._policy = policy
         self._world = policy.world
 
     def save(self, folder: Path, with_optimizer: bool) -> str | None:
@@ -35,20 +43,45 @@ class TensorStore:
             return "a write failed" if isinstance(error, RuntimeError) else first_line(error)
         return None
 
-    def load(self, folder: Path, with_optimizer: bool) -> None:
+    def load(self, folder: Path, stored_format: int, with_optimizer: bool) -> None:
         stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        tensors = self._weights()
-        _check_fit(tensors, stored, folder)
-        # If the earlier run had no reference, ours stays the policy as that run began.
-        tensors |= {key: t for name, t in self._reference.items() if (key := f"reference/{name}") in stored}
+        shapes = {key.split("/")[1]: tuple(entry.size) for key, entry in stored.items() if key.startswith("weights/")}
+        ours = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
+        names = {name: name for name in shapes}
+        if stored_format < PUBLISHED_NAMES_FORMAT:
+            names = self._migrated_names(shapes)
+            # Some experts had no adapter then. Theirs starts now, at no change.
+            ours = {name: shape for name, shape in ours.items() if name in names.values() or not _is_expert_lora(name)}
+        _check_fit(ours, {new: shapes[old] for old, new in names.items()}, folder)
+
+        tensors: dict[str, Tensor] = {}
         slots: dict[tuple[str, str], Tensor] = {}
         for key, entry in stored.items():
-            if self._optimizer and with_optimizer and key.startswith("optimizer/"):
-                _, name, slot = key.split("/")
-                tensors[key] = slots[name, slot] = self._optimizer.blank_state(name, entry.size, entry.properties.dtype)
+            kind, stored_name, *slot = key.split("/")
+            if (name := names.get(stored_name)) is None:
+                continue
+            if kind == "weights":
+                tensors[key] = self._parameters[name].detach()
+            # If the earlier run had no reference, ours stays the policy as that run began.
+            elif kind == "reference" and self._reference:
+                tensors[key] = self._reference[name]
+            elif kind == "optimizer" and self._optimizer and with_optimizer:
+                blank = self._optimizer.blank_state(name, entry.size, entry.properties.dtype)
+                tensors[key] = slots[name, slot[0]] = blank
         self._run(dcp.load, tensors, folder)
         if self._optimizer:
             self._optimizer.load_state(slots)
+
+    def _migrated_names(self, stored: Iterable[str]) -> dict[str, str]:
+        """Earlier formats may name a multimodal model's weights as its language model alone does.
+
+        Or they hold its towers too, which those runs never changed, as they had no images.
+        """
+        prefix = STORED_PREFIX if self._policy.has_adapter else ""
+        model = self._policy.causal_lm
+        names = {name: prefix + name_in_whole_model(model, name.removeprefix(prefix)) for name in stored}
+        in_towers = tuple(f"{prefix}{tower}." for tower in towers(model))
+        return {old: new for old, new in names.items() if new in self._parameters or not new.startswith(in_towers)}
 
     def _weights(self) -> dict[str, Tensor]:
         return {f"weights/{name}": parameter.detach() for name, parameter in self._parameters.items()}
@@ -60,13 +93,15 @@ class TensorStore:
             )
 
 
-def _check_fit(weights: dict[str, Tensor], stored: dict[str, Any], folder: Path) -> None:
-    ours = {key: tuple(tensor.shape) for key, tensor in weights.items()}
-    theirs = {key: tuple(entry.size) for key, entry in stored.items() if key.startswith("weights/")}
+def _is_expert_lora(name: str) -> bool:
+    return ".experts." in name and ".lora_" in name
+
+
+def _check_fit(ours: Shapes, theirs: Shapes, folder: Path) -> None:
     if differing := sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key)):
         key = differing[0]
         raise UserError(
-            f"{folder} trained other weights than this config does: `{key.removeprefix('weights/')}` is "
+            f"{folder} trained other weights than this config does: `{key}` is "
             f"{theirs.get(key, 'absent')} there and {ours.get(key, 'absent')} here. "
             "Use the model and adapter settings that are in its state.json."
         )

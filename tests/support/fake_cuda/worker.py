@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcli.algorithm import loss
 from rlcli.config.resolve import model_spec
-from rlcli.models import attention, loading
+from rlcli.models import kernels, loading
 from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.lora import add_adapter
 from rlcli.models.policy import Policy
+from rlcli.models.row_mixer import Kernels
 from rlcli.training.optimizer import Optimizer
 from rlcli.types import Batch, Group, Task
 from tests.support.batches import make_config, make_episode, make_learner, make_sampler, minibatches_of, requests_for
@@ -59,11 +60,11 @@ def longest_batch(config, prompt_length):
 def run(model, keys, prompt_length):
     config = make_config(**keys)
     hardware = FakeGpu(DEVICE, torch.float32 if config.bf16 is False else torch.bfloat16)
-    kernel = attention.available_kernels(hardware, config.flash_attention is not False)[0]
+    kernel = kernels.available_kernels(hardware, config.flash_attention is not False)[0]
     model, minibatches = skeleton(model, config), minibatches_of(longest_batch(config, prompt_length), config)
     with fake_cuda() as allocations:
         put_on_device(model, hardware.dtype)
-        policy = Policy(model, hardware, kernel)
+        policy = Policy(model, hardware, Kernels(kernel))
         learner = make_learner(config, policy=policy)
         for parameter in policy.trained_parameters().values():  # As after the first row of a step.
             parameter.grad = torch.zeros_like(parameter)

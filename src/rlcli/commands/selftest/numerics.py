@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from rlcli.commands.selftest.project import VOCABULARY, Project, require
 from rlcli.config.resolve import model_spec
-from rlcli.models.attention import Kernel, LayerOptions, Sequences, available_kernels
 from rlcli.models.hardware import Hardware, select_hardware
+from rlcli.models.kernels import Kernel, LayerOptions, Sequences, available_kernels
 from rlcli.models.loading import load_policy
 from rlcli.models.rows import Segment, build_row
 from rlcli.parallel.world import World
@@ -20,13 +20,15 @@ KERNEL_LIMIT, GRADIENT_LIMIT, LOGPROB_LIMIT = 0.02, 0.05, 0.05
 # A prompt, completions that follow its keys, and a sequence of one token.
 QUERY_LENGTHS, KEY_LENGTHS = [33, 20, 150, 1], [33, 53, 183, 1]
 HEADS, KEY_HEADS, HEAD_SIZE, SCALE = 4, 2, 64, 0.125
+# The window, the size of the values, and whether there are sinks: as in Llama, Gemma, DeepSeek and gpt-oss.
+LAYERS = [(None, 64, False), (7, 64, False), (None, 32, False), (None, 64, True), (7, 64, True)]
 
 
 def check_attention(project: Project) -> str:
     project.create()
     hardware = select_hardware(model_spec(project.config()))
     errors = {
-        kernel.__name__.removesuffix("_kernel"): max(_kernel_error(kernel, hardware, window) for window in (None, 7))
+        kernel.__name__.removesuffix("_kernel"): max(_kernel_error(kernel, hardware, *layer) for layer in LAYERS)
         for kernel in available_kernels(hardware, allow_flash=True)
     }
     listed = ", ".join(f"{name} {error:.4f}" for name, error in errors.items())
@@ -34,21 +36,28 @@ def check_attention(project: Project) -> str:
     return require(all(error < KERNEL_LIMIT for error in errors.values()), finding)
 
 
-def _kernel_error(kernel: Kernel, hardware: Hardware, window: int | None) -> float:
+def _kernel_error(kernel: Kernel, hardware: Hardware, window: int | None, value_size: int, has_sinks: bool) -> float:
     torch.manual_seed(0)
-    query = torch.randn(sum(QUERY_LENGTHS), HEADS, HEAD_SIZE)
-    key, value = torch.randn(2, sum(KEY_LENGTHS), KEY_HEADS, HEAD_SIZE)
-    plain = [states.clone().requires_grad_() for states in (query, key, value)]
-    fast = [states.to(hardware.device, hardware.dtype).requires_grad_() for states in (query, key, value)]
-    sequences = Sequences(QUERY_LENGTHS, KEY_LENGTHS, hardware.device)
-    expected = _plain_attention(plain[0], plain[1], plain[2], window)
+    inputs = [
+        torch.randn(sum(QUERY_LENGTHS), HEADS, HEAD_SIZE),
+        torch.randn(sum(KEY_LENGTHS), KEY_HEADS, HEAD_SIZE),
+        torch.randn(sum(KEY_LENGTHS), KEY_HEADS, value_size),
+        *([2 + torch.randn(HEADS)] if has_sinks else []),
+    ]
+    plain = [values.clone().requires_grad_() for values in inputs]
+    fast = [values.to(hardware.device, hardware.dtype).requires_grad_() for values in inputs]
+    expected = _plain_attention(window, *plain)
     expected_gradients = torch.autograd.grad(expected.square().sum(), plain)
-    actual = kernel(fast[0], fast[1], fast[2], sequences, LayerOptions(SCALE, window))
+    options = LayerOptions(SCALE, window, sinks=fast[3] if has_sinks else None)
+    actual = kernel(fast[0], fast[1], fast[2], Sequences(QUERY_LENGTHS, KEY_LENGTHS, hardware.device), options)
     gradients = torch.autograd.grad(actual.square().sum(), fast)
-    return _relative_error([actual, *gradients], [expected, *expected_gradients])
+    pairs = zip([actual, *gradients], [expected, *expected_gradients], strict=True)
+    return max(_relative_error([ours], [theirs]) for ours, theirs in pairs)
 
 
-def _plain_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+def _plain_attention(
+    window: int | None, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     key, value = (states.repeat_interleave(HEADS // KEY_HEADS, dim=1) for states in (key, value))
     outputs = []
     for q, k, v in zip(query.split(QUERY_LENGTHS), key.split(KEY_LENGTHS), value.split(KEY_LENGTHS), strict=True):
@@ -56,8 +65,9 @@ def _plain_attention(query: Tensor, key: Tensor, value: Tensor, window: int | No
         is_visible = torch.ones(len(q), len(k), dtype=torch.bool).tril(earlier_keys)
         if window:
             is_visible = is_visible.triu(earlier_keys - window + 1)
-        scores = SCALE * torch.einsum("qhd,khd->hqk", q, k)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(~is_visible, -torch.inf).softmax(-1), v))
+        weights = (SCALE * torch.einsum("qhd,khd->hqk", q, k)).exp() * is_visible
+        total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        outputs.append(torch.einsum("hqk,khd->qhd", weights / total, v))
     return torch.cat(outputs)
 
 

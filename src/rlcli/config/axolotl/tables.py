@@ -66,7 +66,7 @@ WITHOUT_EFFECT = [
         "",
         """accelerator_config context_parallel ddp ddp_find_unused_parameters device_map fsdp_version gpu_memory_limit
         heads_k_stride hf_use_auth_token local_rank low_cpu_mem_usage max_memory mean_resizing_embeddings model_type
-        ray_num_workers ray_run_name resize_token_embeddings_to_32x resources_per_worker ring_attn_func
+        processor_type ray_num_workers ray_run_name resize_token_embeddings_to_32x resources_per_worker ring_attn_func
         tokenizer_type tokenizer_use_fast type_of_model""",
     ),
     *_keys(
@@ -122,11 +122,11 @@ REFUSED = {
     for advice, keys in {
         "Remove it, or use `adapter: qlora` for a quantised base model": ["load_in_8bit", "gptq"],
         "Remove it: QLoRA uses NF4 with double quantisation": ["bnb_config_kwargs"],
-        "Remove it: rlcli trains plain LoRA and rsLoRA": _keys(
+        "Remove it: rlcli trains LoRA, rsLoRA and DoRA": _keys(
             "",
             """lora_alpha_pattern lora_rank_pattern lora_target_parameters peft peft_ensure_weight_tying
             peft_init_lora_weights peft_layer_replication peft_layers_pattern peft_layers_to_transform
-            peft_trainable_token_indices peft_use_dora relora relora_steps""",
+            peft_trainable_token_indices relora relora_steps""",
         ),
         "Remove it: all trained weights share one learning rate": _keys(
             "", "embedding_lr embedding_lr_scale loraplus_lr_ratio lr_groups"

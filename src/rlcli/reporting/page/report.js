@@ -177,9 +177,12 @@ function groupNode(group, pattern) {
   const best = [...group.rollouts].sort((a, b) => b.advantage - a.advantage);
   const title = element("h3", "", `Step ${group.step}, group ${group.group}`);
   const prompt = element("div", "prompt", ...turnNodes(group.prompt, pattern));
+  const thumbnails = group.images.map((src) => Object.assign(element("img"), { src, alt: "An image of the prompt" }));
+  const images = thumbnails.length > 0 && element("div", "thumbnails", ...thumbnails);
   const isFlat = !pattern && best.every((rollout) => !rollout.advantage);
   const note = isFlat && element("p", "hint", "No signal: every advantage is 0.");
-  return element("article", "card group", title, note, prompt, ...best.map((rollout) => rolloutNode(rollout, pattern)));
+  const rollouts = best.map((rollout) => rolloutNode(rollout, pattern));
+  return element("article", "card group", title, note, images, prompt, ...rollouts);
 }
 
 function showGroups(limit) {

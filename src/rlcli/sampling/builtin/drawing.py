@@ -15,7 +15,10 @@ from rlcli.system.errors import RunError
 class TokenDrawer:
     """Each completion has its own stream of random numbers, so it does not depend on its neighbours."""
 
-    def __init__(self, requests: Sequence[Request], spec: SamplingSpec, device: torch.device) -> None:
+    def __init__(
+        self, requests: Sequence[Request], spec: SamplingSpec, device: torch.device, banned: Sequence[int] = ()
+    ) -> None:
+        self._banned = torch.tensor(banned, device=device) if banned else None
         self._spec = spec
         self._prompts = [request.prompt.ids for request in requests]
         streams = [np.random.default_rng([request.seed, request.number]) for request in requests]
@@ -36,6 +39,8 @@ class TokenDrawer:
         logprobs = scores = (logits / temperature).log_softmax(-1)
         if self._spec.repetition_penalty != 1:
             scores = self._penalised(logits, rows) / temperature
+        if self._banned is not None:
+            scores = scores.index_fill(-1, self._banned, -torch.inf)
         for cut in self._cuts:
             scores = cut(None, scores)
 

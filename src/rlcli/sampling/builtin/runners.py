@@ -1,17 +1,22 @@
 """Run the model one token at a time for many completions, computing each prompt once."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from rlcli.models.attention import LayerOptions, soft_cap
+from rlcli.models.attention import Convolve, Scan
+from rlcli.models.kernels import LayerOptions, soft_cap, softmax_with_sinks
 from rlcli.models.policy import Policy
-from rlcli.models.rows import Segment, build_row
+from rlcli.models.row_mixer import RowMixer
+from rlcli.models.rows import Row, Segment, Tokens, build_row
+from rlcli.models.vision import AXES
 from rlcli.sampling.protocol import Request
 
 SharedPrompt = list[Request]  # Requests that have the same prompt.
@@ -25,7 +30,7 @@ class ModelRunner(Protocol):
     def keep(self, rows: list[int]) -> None:
         """Go on with these rows only, in this order."""
 
-    def step(self, tokens: Tensor) -> Tensor: ...
+    def step(self, ids: Tensor) -> Tensor: ...
 
 
 @dataclass
@@ -38,43 +43,80 @@ class _LayerCache:
     values_NHTD: Tensor
 
 
+def _prompts_row(policy: Policy, wave: Sequence[SharedPrompt]) -> tuple[Row, Tokens]:
+    prompts = [alike[0].prompt for alike in wave]
+    row = build_row([Segment(prompt.ids, [], prompt.images) for prompt in prompts], policy.hardware.device)
+    return row, policy.tokens_of(row)
+
+
+def _next_positions(tokens: Tokens, places: Tensor) -> Tensor:
+    """The rotary positions after these places. An image may take up fewer positions than tokens."""
+    return 1 + (tokens.positions[places] if tokens.axes is None else tokens.axes[places].amax(-1))
+
+
+class _Prefill(RowMixer):
+    """Runs a row of prompts, and keeps what each layer needs to go on from their ends."""
+
+    def __init__(self, policy: Policy, row: Row, tokens: Tokens) -> None:
+        assert policy.kernels
+        super().__init__(row, tokens, policy.kernels)
+        self._lengths = row.sequences.query_lengths
+        self.keys_and_values: dict[nn.Module, list[Tensor]] = {}
+        self.states: list[Tensor] = []  # Of a hybrid's convolutions and scans, in the order of their calls.
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+        self.keys_and_values[layer] = [self._by_prompt(states).transpose(1, 2).contiguous() for states in (key, value)]
+        return super().attend(layer, query, key, value, options)
+
+    def convolve(self, convolve: Convolve, inputs: Tensor, reach: int) -> Tensor:
+        self.states.append(torch.stack([pad(own, (0, 0, reach, 0))[-reach:] for own in inputs.split(self._lengths)]))
+        return super().convolve(convolve, inputs, reach)
+
+    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        by_prompt = zip(*(values[None].split(self._lengths, dim=1) for values in inputs), strict=True)
+        outputs, states = zip(*(scan(own, None) for own in by_prompt), strict=True)
+        self.states.append(torch.cat(states))
+        return torch.cat(outputs, dim=1)[0]
+
+    def _by_prompt(self, states: Tensor) -> Tensor:
+        """Padded on the left, so that a window ends at the same place for all prompts."""
+        return pad_sequence(list(states.split(self._lengths)), batch_first=True, padding_side="left")
+
+
 class SharedPromptRunner:
-    """The completions of a prompt all read one copy of its keys and values."""
+    """The completions of a prompt all read one copy of its keys and values. It is the `Mixer` of its own steps."""
 
     def __init__(self, policy: Policy, wave: Sequence[SharedPrompt], max_tokens: int) -> None:
         self._policy = policy
-        self._prompts = [alike[0].prompt.ids for alike in wave]
+        self._wave = wave
         self._max_tokens = max_tokens
         self._group_size = max(map(len, wave))
         self._caches: dict[nn.Module, _LayerCache] = {}
+        self._states: deque[Tensor] = deque()  # Each recurrent layer takes its state from the front, and adds the new.
         self._length = 0
         device = policy.hardware.device
-        self._prompt_lengths = torch.tensor(list(map(len, self._prompts)), device=device)
+        self._prompt_lengths = torch.tensor([len(alike[0].prompt.ids) for alike in wave], device=device)
         slots = [p * self._group_size + n for p, alike in enumerate(wave) for n in range(len(alike))]
         self._slot_of = torch.tensor(slots, device=device)
         self._prompt_of = self._slot_of // self._group_size
-        self._masks: dict[int | None, Tensor] = {}  # By window, for the current token.
+        self._masks: dict[tuple[int | None, int | None], Tensor] = {}  # By window and chunk, for the current token.
 
     def prefill(self) -> Tensor:
-        row = build_row([Segment(prompt, []) for prompt in self._prompts], self._policy.hardware.device)
-        kernel = self._policy.kernel
-        assert kernel is not None
-
-        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-            lengths = row.sequences.query_lengths
-            # Padded on the left, so that a window ends at the same place for all prompts.
-            prompts = [
-                pad_sequence(list(s.split(lengths)), batch_first=True, padding_side="left") for s in (key, value)
-            ]
-            own = [s.new_empty(len(self._prompt_of), s.shape[1], self._max_tokens, s.shape[2]) for s in (key, value)]
-            self._caches[layer] = _LayerCache(*(s.transpose(1, 2).contiguous() for s in prompts), *own)
-            return kernel(query, key, value, row.sequences, options)
-
-        hidden = self._policy.hidden_states(row.ids, row.positions, attend)
-        return hidden[self._prompt_lengths.cumsum(0) - 1][self._prompt_of]
+        row, tokens = _prompts_row(self._policy, self._wave)
+        mixer, last_places = _Prefill(self._policy, row, tokens), self._prompt_lengths.cumsum(0) - 1
+        hidden = self._policy.hidden_states(tokens, mixer)
+        for layer, of_prompts in mixer.keys_and_values.items():
+            own = [s.new_empty(len(self._prompt_of), s.shape[1], self._max_tokens, s.shape[3]) for s in of_prompts]
+            self._caches[layer] = _LayerCache(*of_prompts, *own)
+        self._states.extend(state[self._prompt_of] for state in mixer.states)
+        self._first_axes = None if tokens.axes is None else _next_positions(tokens, last_places)
+        self._is_long = None if tokens.is_long is None else tokens.is_long[last_places]
+        return hidden[last_places][self._prompt_of]
 
     def keep(self, rows: list[int]) -> None:
         self._prompt_of, self._slot_of = self._prompt_of[rows], self._slot_of[rows]
+        for _ in range(len(self._states)):
+            self._states.append(self._states.popleft()[rows])
         moves = [(new, old) for new, old in enumerate(rows) if new != old]
         if moves and self._length:
             new, old = torch.tensor(moves, device=self._prompt_of.device).unbind(1)
@@ -82,13 +124,27 @@ class SharedPromptRunner:
                 for states in (cache.keys_NHTD, cache.values_NHTD):
                     states[new, :, : self._length] = states[old, :, : self._length]
 
-    def step(self, tokens: Tensor) -> Tensor:
-        positions = self._prompt_lengths[self._prompt_of] + self._length
+    def step(self, ids: Tensor) -> Tensor:
+        tokens = Tokens(ids, self._prompt_lengths[self._prompt_of] + self._length)
+        if self._first_axes is not None:
+            tokens = replace(tokens, axes=(self._first_axes[self._prompt_of, None] + self._length).expand(-1, AXES))
+        if self._is_long is not None:
+            tokens = replace(tokens, is_long=self._is_long[self._prompt_of])
         self._length += 1
         self._masks = {}
-        return self._policy.hidden_states(tokens, positions, self._attend)
+        return self._policy.hidden_states(tokens, self)
 
-    def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
+    def convolve(self, convolve: Convolve, inputs: Tensor, reach: int) -> Tensor:
+        recent = torch.cat([self._states.popleft(), inputs[:, None]], dim=1)
+        self._states.append(recent[:, 1:])
+        return convolve(recent)[:, -1]
+
+    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        output, state = scan([values[:, None] for values in inputs], self._states.popleft())
+        self._states.append(state)
+        return output[:, 0]
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         """One softmax over the prompt's keys and the completion's own. R is query heads per key head."""
         cache, rows, length = self._caches[layer], len(query), self._length
         cache.keys_NHTD[:rows, :, length - 1] = key
@@ -98,15 +154,21 @@ class SharedPromptRunner:
         prompt_scores = self._times_own_prompt(query_NHRD, cache.prompt_keys_PHLD.mT, _float32_product)
         own_scores = _float32_product(query_NHRD, cache.keys_NHTD[:rows, :, :length].mT)
         scores = soft_cap(torch.cat([prompt_scores, own_scores], dim=-1) * options.scale, options.softcap)
-        if options.window not in self._masks:
-            distance = torch.arange(scores.shape[-1] - 1, -1, -1, device=scores.device)
-            reach_N = (self._prompt_lengths[self._prompt_of] + length).clamp(max=options.window or len(distance))
-            self._masks[options.window] = torch.where(distance < reach_N[:, None, None, None], 0.0, -torch.inf)
-        scores += self._masks[options.window]
+        scores += self._mask(options, scores.shape[-1])
 
-        weights = scores.softmax(-1).to(value.dtype)
+        weights = softmax_with_sinks(scores, options.sinks).to(value.dtype)
         from_prompt = self._times_own_prompt(weights[..., :-length], cache.prompt_values_PHLD, torch.matmul)
         return (from_prompt + weights[..., -length:] @ cache.values_NHTD[:rows, :, :length]).flatten(1, 2)
+
+    def _mask(self, options: LayerOptions, keys: int) -> Tensor:
+        if (options.window, options.chunk) not in self._masks:
+            reach_N = self._prompt_lengths[self._prompt_of] + self._length
+            if options.chunk:
+                reach_N = (reach_N - 1) % options.chunk + 1
+            distance = torch.arange(keys - 1, -1, -1, device=reach_N.device)
+            is_seen = distance < reach_N.clamp(max=options.window or keys)[:, None, None, None]
+            self._masks[options.window, options.chunk] = torch.where(is_seen, 0.0, -torch.inf)
+        return self._masks[options.window, options.chunk]
 
     def _times_own_prompt(
         self, left_NHRX: Tensor, right_PHXY: Tensor, times: Callable[[Tensor, Tensor], Tensor]
@@ -136,7 +198,7 @@ class StockRunner:
     def __init__(self, policy: Policy, requests: SharedPrompt) -> None:
         self._policy = policy
         self._requests = requests
-        self._backbone = policy.causal_lm.base_model
+        self._backbone = policy.decoder
         self._accepted = inspect.signature(self._backbone.forward).parameters
         # The name differs between models and between versions of transformers.
         self._cache_name = next((n for n in ("cache", "cache_params") if n in self._accepted), "past_key_values")
@@ -144,22 +206,23 @@ class StockRunner:
         self._position = 0
 
     def prefill(self) -> Tensor:
-        hidden = self._forward(torch.tensor([self._requests[0].prompt.ids], device=self._policy.hardware.device))
+        _, tokens = _prompts_row(self._policy, [self._requests])
+        output = self._policy.run_decoder(tokens, None, use_cache=True)
+        self._cache = getattr(output, self._cache_name)
+        self._position = int(_next_positions(tokens, torch.tensor(-1)))
         self.keep([0] * len(self._requests))
+        hidden: Tensor = output.last_hidden_state[:, -1]
         return hidden.expand(len(self._requests), -1)
 
     def keep(self, rows: list[int]) -> None:
         self._cache.reorder_cache(torch.tensor(rows, device=self._policy.hardware.device))
 
-    def step(self, tokens: Tensor) -> Tensor:
-        return self._forward(tokens[:, None])
-
-    def _forward(self, ids: Tensor) -> Tensor:
-        inputs = {"input_ids": ids, "use_cache": True, self._cache_name: self._cache}
+    def step(self, ids: Tensor) -> Tensor:
+        inputs = {"input_ids": ids[:, None], "use_cache": True, self._cache_name: self._cache}
         if "position_ids" in self._accepted:
-            inputs["position_ids"] = self._position + torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+            inputs["position_ids"] = torch.full_like(ids[:, None], self._position)
         output = self._backbone(**inputs)
-        self._position += ids.shape[1]
+        self._position += 1
         self._cache = getattr(output, self._cache_name)
         hidden: Tensor = output.last_hidden_state[:, -1]
         return hidden

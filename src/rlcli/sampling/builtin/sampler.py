@@ -7,6 +7,7 @@ every running episode has made one, and are then served together, in an order th
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 
@@ -14,6 +15,7 @@ import torch
 
 from rlcli.config.specs import SamplingSpec, ShardingSpec
 from rlcli.data.renderer import CompletionDecoder
+from rlcli.models.anatomy import placeholder_ids
 from rlcli.models.frozen import frozen_for_sampling
 from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.head import Head
@@ -27,6 +29,7 @@ from rlcli.sampling.protocol import Request
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError
 from rlcli.system.event_loop import EventLoop
+from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.types import Completion, Metrics
 
 Waiting = tuple[Request, asyncio.Future[Completion]]
@@ -83,6 +86,7 @@ class BuiltinSampler:
 def wave_bytes(shape: Shape, width: int, prompt_tokens: int, completions: int, completion_length: int) -> int:
     """The memory that it takes to generate so many completions at once, which is called a wave."""
     cache = (prompt_tokens + completions * completion_length) * shape.cache_per_token * width
+    cache += completions * shape.state * 4
     prefill = prompt_tokens * (3 * shape.intermediate * width + 4 * shape.hidden * 4)
     decoding = completions * shape.vocabulary * BYTES_PER_LOGIT
     return cache + max(prefill, decoding)
@@ -136,16 +140,45 @@ class BatchSampler:
             naming_lack_of_memory("sampling", LESS_MEMORY),
             frozen_for_sampling(self._policy) as head,
         ):
-            return [completion for wave in self._waves(prompts) for completion in self._generate(wave, head, version)]
+            first = self._in_waves(prompts, head, version)
+            return self._continued([request for alike in prompts for request in alike], first, head, version)
+
+    def _in_waves(self, prompts: list[SharedPrompt], head: Head, version: int) -> list[Completion]:
+        return [completion for wave in self._waves(prompts) for completion in self._generate(wave, head, version)]
+
+    def _limit(self, request: Request) -> int:
+        """Under LongRoPE a short rollout stops where it becomes long, since all its keys then change."""
+        limit = request.max_tokens or self._spec.max_completion_length
+        room = (self._policy.longest_short_input or 0) - len(request.prompt.ids)
+        return min(limit, room) if room > 0 else limit
+
+    def _continued(
+        self, requests: list[Request], first: list[Completion], head: Head, version: int
+    ) -> list[Completion]:
+        """Those that stopped for that reason go on with all their tokens computed anew, as in transformers."""
+        rests = {}
+        for place, (request, done) in enumerate(zip(requests, first, strict=True)):
+            left = (request.max_tokens or self._spec.max_completion_length) - len(done.ids)
+            if left and done.stop_reason == "length":
+                seed = derive_seed(request.seed, Purpose.TURNS, len(done.ids))
+                rests[place] = [
+                    replace(request, prompt=request.prompt.followed_by(done.ids), seed=seed, max_tokens=left)
+                ]
+        completions = list(first)
+        for place, rest in zip(rests, self._in_waves(list(rests.values()), head, version), strict=True):
+            ids = self._decoder.up_to_end(first[place].ids + rest.ids)
+            logprobs = [*(first[place].logprobs or []), *(rest.logprobs or [])][: len(ids)]
+            completions[place] = Completion(ids, logprobs, self._decoder.stop_reason(ids), version)
+        return completions
 
     def _generate(self, wave: list[SharedPrompt], head: Head, version: int) -> list[Completion]:
         policy, decoder = self._policy, self._decoder
         requests = [request for alike in wave for request in alike]
-        limits = [request.max_tokens or self._spec.max_completion_length for request in requests]
+        limits = list(map(self._limit, requests))
         runner: ModelRunner = (
             SharedPromptRunner(policy, wave, max(limits)) if policy.shares_prompts else StockRunner(policy, wave[0])
         )
-        drawer = TokenDrawer(requests, self._spec, policy.hardware.device)
+        drawer = TokenDrawer(requests, self._spec, policy.hardware.device, placeholder_ids(policy.causal_lm.config))
         active = list(range(len(requests)))
         ids: list[list[int]] = [[] for _ in active]
         logprobs: list[list[float]] = [[] for _ in active]

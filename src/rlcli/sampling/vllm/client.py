@@ -69,13 +69,13 @@ class VllmClient:
         sending = self._send("POST", route, json=body, params=parameters, timeout=self.timeout + extra_seconds)
         return _json(self.loop.run(_watched(sending, check_alive, HEALTH_SECONDS)))
 
-    async def complete(self, body: dict[str, Any], replica: int | None = None) -> Any:
+    async def complete(self, body: dict[str, Any], replica: int | None = None, route: str = "/v1/completions") -> Any:
         """A completion may take any time, so long as the server keeps making tokens."""
         headers = {} if replica is None else {REPLICA_HEADER: str(replica)}
         no_read_limit = httpx.Timeout(self.timeout, read=None)
         async with self._slots:
             started = self.loop.time()
-            sending = self._send("POST", "/v1/completions", json=body, headers=headers, timeout=no_read_limit)
+            sending = self._send("POST", route, json=body, headers=headers, timeout=no_read_limit)
             response = await _watched(sending, lambda: self._check_progress(started), self.timeout / 4)
         self._last_progress = self.loop.time()
         return _json(response)

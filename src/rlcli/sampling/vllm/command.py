@@ -1,5 +1,6 @@
 """The `vllm serve` command: finding it and its version without importing vLLM, and its arguments and environment."""
 
+import json
 import logging
 import os
 import shutil
@@ -93,6 +94,7 @@ class ServeCommand:
     context_length: int | None  # The most that a request needs. None: the most that its cache holds.
     staged_model: Path | None = None  # Served in place of the model's own files.
     allows_lora: bool = True
+    is_multimodal: bool = False
 
     @property
     def arguments(self) -> list[str]:
@@ -125,6 +127,8 @@ class ServeCommand:
         else:
             options["enforce-eager"] = spec.enforce_eager is not False  # Compiling takes minutes on a CPU.
             options["enable-chunked-prefill"] = False  # With it, a request with a seed kills the CPU engine.
+        if self.is_multimodal:
+            options |= self._image_options
         if not self.staged_model:
             options["revision"] = self.model.revision
             if tokenizer.name != self.model.name:
@@ -142,6 +146,17 @@ class ServeCommand:
             elif value is not None:
                 flags += [f"--{name}", str(value)]
         return [self.executable, "serve", str(self.staged_model or self.model.source), *flags, *spec.extra_args]
+
+    @property
+    def _image_options(self) -> dict[str, object]:
+        count, settings = self.model.most_images, self.model.images.processor_kwargs
+        if count == 0:
+            return {"language-model-only": True}
+        return {
+            "enable-scale-out": True,  # The one route that takes token ids together with images.
+            "limit-mm-per-prompt": json.dumps({"video": 0, "audio": 0} | ({"image": count} if count else {})),
+            "mm-processor-kwargs": json.dumps(settings) if settings else None,
+        }
 
     @property
     def environment(self) -> dict[str, str]:

@@ -12,25 +12,26 @@ from rlcli.data.renderer import CompletionDecoder
 from rlcli.sampling.protocol import Request
 from rlcli.sampling.vllm.client import RequestRefused, ServerDown
 from rlcli.sampling.vllm.command import MAX_CANDIDATES
-from rlcli.sampling.vllm.connection import ServerFacts, by_token_id
+from rlcli.sampling.vllm.connection import ServerFacts, ServerUse, by_token_id
 from rlcli.types import Completion
 
 MAX_STOP_STRINGS = 4  # vLLM refuses more. We cut at the others afterwards.
 MINUS_INFINITY = -9999  # As vLLM writes it.
+STRONGEST_BIAS = -100
 
 
 class CompletionFormat:
-    def __init__(self, spec: SamplingSpec, decoder: CompletionDecoder, facts: ServerFacts, corrects: bool) -> None:
-        """`corrects` says whether the loss uses the server's log-probs."""
+    def __init__(self, spec: SamplingSpec, decoder: CompletionDecoder, facts: ServerFacts, use: ServerUse) -> None:
         self._spec = spec
         self._decoder = decoder
-        self._corrects = corrects
+        self._corrects = use.corrects
+        self._biases = dict.fromkeys(use.banned_ids, STRONGEST_BIAS)
         self._top_k = spec.top_k if spec.top_k > 0 else math.inf
         self._candidates_asked = 0
         self.has_logprobs = facts.logprobs_mode == "raw_logprobs" and spec.temperature == 1
         if facts.logprobs_mode == "processed_logprobs" and spec.repetition_penalty == 1:
             is_cut = spec.top_k > 0 or spec.top_p < 1 or spec.min_p > 0
-            if is_cut and corrects:
+            if is_cut and use.corrects:
                 self._candidates_asked = int(min(self._top_k, MAX_CANDIDATES, facts.max_logprobs))
             self.has_logprobs = not is_cut or self._candidates_asked > 0
 
@@ -48,10 +49,9 @@ class CompletionFormat:
             )
         return None
 
-    def body(self, request: Request) -> dict[str, Any]:
+    def settings(self, request: Request) -> dict[str, Any]:
         spec = self._spec
         return {
-            "prompt": request.prompt.ids,
             "n": request.shared_by,
             "seed": request.seed + request.number,  # vLLM too counts up from the seed for the `n` completions.
             "max_tokens": request.max_tokens or spec.max_completion_length,
@@ -63,6 +63,7 @@ class CompletionFormat:
             "ignore_eos": True,  # Our own list decides, as it does for the built-in sampler.
             "stop_token_ids": sorted(self._decoder.end_ids),
             "stop": self._decoder.stops[:MAX_STOP_STRINGS],
+            "logit_bias": self._biases or None,
             "skip_special_tokens": False,
             "logprobs": self._candidates_asked,
             "return_tokens_as_token_ids": True,

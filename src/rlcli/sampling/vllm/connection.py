@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from rlcli.data.processor import Processor
+from rlcli.sampling.vllm import images
 from rlcli.sampling.vllm.client import RequestRefused, VllmClient
 from rlcli.sampling.vllm.command import check_version
 from rlcli.sampling.vllm.server import Server
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part
 from rlcli.sampling.vllm.standalone.rlcli_gate import CHECKSUMS_ROUTE
 from rlcli.system.errors import UserError
+from rlcli.types import ModelInput
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,9 @@ class ServerUse:
     sleeps: bool
     corrects: bool  # The loss uses the server's log-probs.
     versions_in_flight: int
+    banned_ids: Sequence[int] = ()  # The placeholders of a multimodal model.
+    processor: Processor | None = None  # If the run has images.
+    image_probe: ModelInput | None = None  # One of its prompts that has some.
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class ServerFacts:
     can_sleep: bool
     replicas: int
     adapters: list[str]
+    context_length: int
 
 
 def inspect_server(client: VllmClient, use: ServerUse) -> ServerFacts:
@@ -79,6 +86,7 @@ def inspect_server(client: VllmClient, use: ServerUse) -> ServerFacts:
             can_sleep=bool(model.get("enable_sleep_mode")),
             replicas=settings["parallel_config"]["data_parallel_size"],
             adapters=[card["id"] for card in cards if card.get("parent")],
+            context_length=base["max_model_len"],
         )
     except (RequestRefused, LookupError, TypeError, StopIteration):
         raise refusal("is not a vLLM server with the routes that update weights") from None
@@ -160,24 +168,31 @@ class Connection:
     ) -> list[float]:
         """The server's log-probs of given tokens, which no sampling setting affects."""
         tokens = [*prompt, *completion]
-        choice = self._probe(tokens, replica, adapter, temperature=0, prompt_logprobs=0)
+        choice = self._probe(ModelInput(tokens), replica, adapter, temperature=0, prompt_logprobs=0)
         scored = list(zip(tokens, choice["prompt_logprobs"], strict=True))
         return [entry[str(token)]["logprob"] for token, entry in scored[len(prompt) :]]
 
-    def likeliest_next(self, prompt: list[int], count: int, replica: int, adapter: str | None) -> dict[int, float]:
+    def likeliest_next(self, prompt: ModelInput, count: int, replica: int, adapter: str | None) -> dict[int, float]:
         """Some next tokens with their log-probs."""
         options = {"temperature": 1, "seed": 0, "logprobs": count, "return_tokens_as_token_ids": True}
         return by_token_id(self._probe(prompt, replica, adapter, **options)["logprobs"]["top_logprobs"][0])
 
-    def _probe(self, prompt: list[int], replica: int, adapter: str | None, **options: Any) -> Any:
+    def _probe(self, prompt: ModelInput, replica: int, adapter: str | None, **options: Any) -> Any:
         """Generate one token. The new salt makes the weights compute the prompt, which a cache may hold."""
-        body = {"prompt": prompt, "max_tokens": 1, "cache_salt": uuid4().hex, **options}
+        body = {"max_tokens": 1, "cache_salt": uuid4().hex, **options}
         if adapter:
             body["model"] = adapter
-        return self.client.loop.run(self.complete(body, replica))["choices"][0]
+        return self.client.loop.run(self.complete(prompt, body, replica))["choices"][0]
 
-    async def complete(self, body: dict[str, Any], replica: int | None) -> Any:
-        return await self.client.complete(self.request_fields | body, replica if self.facts.replicas > 1 else None)
+    async def complete(self, prompt: ModelInput, settings: dict[str, Any], replica: int | None) -> Any:
+        """The settings and the reply are those of /v1/completions."""
+        settings = self.request_fields | settings
+        replica = replica if self.facts.replicas > 1 else None
+        if not prompt.images:
+            return await self.client.complete(settings | {"prompt": prompt.ids}, replica)
+        assert self.use.processor
+        body = images.request_body(prompt, settings, self.use.processor)
+        return images.as_completion(await self.client.complete(body, replica, images.ROUTE), prompt)
 
 
 def by_token_id(top_logprobs: dict[str, float]) -> dict[int, float]:

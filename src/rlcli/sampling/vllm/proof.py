@@ -25,6 +25,7 @@ from rlcli.models.weights import GatheredPolicy
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums
 from rlcli.system.errors import RunError
+from rlcli.types import ModelInput
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ LIKELY_CAUSES = (
 )
 
 PROBE_TEXT = "Of 17 apples 9 were sold, so 8 are left.\nWhy is the sky blue? Air scatters light.\ndef f(x): return x"
-PROBE_TOKENS = 48
+PROBE_TOKENS, LISTED_TOKENS = 48, 12
 
 # Mean absolute differences of log-probs.
 FLOAT32_START_LIMIT, LOW_PRECISION_START_LIMIT = 0.02, 0.3
@@ -116,34 +117,46 @@ class SyncProbe:
         self._tokens = tokens = connection.use.probe
         # Scoring a prompt beside running LoRA requests kills vLLM's CPU engine, so then we make ordinary requests.
         self._is_beside_rollouts = connection.use.versions_in_flight > 1
-        self._prefixes = [tokens[: math.ceil(len(tokens) * quarter / 4)] for quarter in (1, 2, 3, 4)]
+        # After these, the server lists its likeliest tokens. Text alone would not show a stale vision tower.
+        self._prompts = [image_probe] if (image_probe := connection.use.image_probe) else []
+        if self._is_beside_rollouts:
+            self._prompts += [ModelInput(tokens[: math.ceil(len(tokens) * quarter / 4)]) for quarter in (1, 2, 3, 4)]
 
     def read(self) -> tuple[list[Answer], float]:
-        """Each replica's answer, and the mean absolute difference from the trainer's log-probs on the worst one."""
+        """Each replica's answer, and the mean absolute difference from the trainer's log-probs where it is worst."""
+        scored, likeliest, gaps = self._scored(adapter=None), self._likeliest(adapter=None), []
         if not self._is_beside_rollouts:
-            ours, answers = self._policy.logprobs(self._tokens[:1], self._tokens[1:]), self.answers()
-            return answers, max(mean_gap(ours, answer) for answer in answers)
-        likeliest = self._likeliest(adapter=None)
-        ours = []
-        for prefix, tokens in zip(self._prefixes, likeliest[0], strict=True):
-            ours += self._policy.next_token_logprobs(prefix, list(tokens))
-        answers = list(map(_values, likeliest))
-        return answers, mean_gap(ours, answers[0])  # Another replica may have listed other tokens.
+            ours = self._policy.logprobs(self._tokens[:1], self._tokens[1:])
+            gaps += [mean_gap(ours, answer) for answer in scored]
+        if self._prompts:
+            ours = []
+            for prompt, tokens in zip(self._prompts, likeliest[0], strict=True):
+                ours += self._policy.next_token_logprobs(prompt, list(tokens))
+            gaps.append(mean_gap(ours, _values(likeliest[0])))  # Another replica may have listed other tokens.
+        return _joined(scored, likeliest), max(gaps)
 
     def answers(self, adapter: str | None = None) -> list[Answer]:
+        return _joined(self._scored(adapter), self._likeliest(adapter))
+
+    def _scored(self, adapter: str | None) -> list[Answer]:
         if self._is_beside_rollouts:
-            return list(map(_values, self._likeliest(adapter)))
+            return [[] for _ in self._replicas]
         first, rest = self._tokens[:1], self._tokens[1:]
         return [self._connection.logprobs(first, rest, replica, adapter) for replica in self._replicas]
 
     def _likeliest(self, adapter: str | None) -> list[list[dict[int, float]]]:
-        count = PROBE_TOKENS // len(self._prefixes)
         ask = self._connection.likeliest_next
-        return [[ask(prefix, count, replica, adapter) for prefix in self._prefixes] for replica in self._replicas]
+        return [
+            [ask(prompt, LISTED_TOKENS, replica, adapter) for prompt in self._prompts] for replica in self._replicas
+        ]
 
     @property
     def _replicas(self) -> range:
         return range(self._connection.facts.replicas)
+
+
+def _joined(scored: list[Answer], likeliest: list[list[dict[int, float]]]) -> list[Answer]:
+    return [answer + _values(listed) for answer, listed in zip(scored, likeliest, strict=True)]
 
 
 def _values(likeliest: list[dict[int, float]]) -> Answer:

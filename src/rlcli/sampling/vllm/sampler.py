@@ -50,9 +50,19 @@ class SyncedServer:
                 connection.open()
             self._weights = WeightSync(connection, policy)
         log.info(f"vLLM {connection.facts.version} is ready, and gets {self._weights.route}.")
-        self.format = CompletionFormat(spec, decoder, connection.facts, connection.use.corrects)
+        self._follow_long_rope()
+        self.format = CompletionFormat(spec, decoder, connection.facts, connection.use)
         if note := self.format.note:
             log.info(note)
+
+    def _follow_long_rope(self) -> None:
+        """A server that may get long inputs uses LongRoPE's long frequencies for all, so the trainer must too."""
+        switch = self._policy.policy.longest_short_input
+        if switch and self.connection.facts.context_length > switch:
+            self._policy.use_long_frequencies()
+            log.info(
+                f"Rollouts may pass {switch:,} tokens, so all get LongRoPE's positions for long inputs, as in vLLM."
+            )
 
     async def complete(self, request: Request, replica: int | None) -> list[Completion]:
         """If the server dies, the main thread brings it back, and the request is made again."""
@@ -60,9 +70,10 @@ class SyncedServer:
             version, restarts, failure = self._served_version, self._restarts, None
             try:
                 if version is not None and not self.connection.is_asleep:
-                    reply = await self.connection.complete(self.format.body(request), replica)
+                    reply = await self.connection.complete(request.prompt, self.format.settings(request), replica)
                     completions = self.format.read(request, reply, version)
-                    self._example = request.prompt.ids, completions[0].ids
+                    if not request.prompt.images:
+                        self._example = request.prompt.ids, completions[0].ids
                     return completions
             except ServerDown as error:
                 failure = error

@@ -14,6 +14,7 @@ from torch import Tensor
 
 CHUNK_ELEMENTS = 2**24
 MODULUS = 2**64
+TOWER = re.compile(r"\b(vision_tower|vision_model|visual|audio_tower)\.")
 
 Checksums = dict[str, int]
 
@@ -30,6 +31,8 @@ def checksum(tensor: Tensor) -> int:
 
 def part_of(name: str) -> str:
     """As in `layers.3.mlp` or `embed_tokens`. The prefix is left out, as vLLM has its own."""
+    if tower := TOWER.search(name):  # Its layers have the same names as the language model's.
+        return tower[1]
     if in_layer := re.search(r"\w+\.\d+\.\w+", name):
         return in_layer[0]
     return name.replace(".base_layer", "").split(".")[-2:][0]
