@@ -12,6 +12,7 @@ from rlcli.system import network
 from tests.support.batches import LORA
 from tests.support.layout_worker import run_case
 from tests.support.plain import relative_error
+from tests.support.published import MODELS, MULTIMODAL
 from tests.support.runs import ROOT
 
 SHARDED = {"fsdp_config": {}}
@@ -63,12 +64,23 @@ PAIRS += [(layout, case) for layout in ("3 sharded", "2 context") for case in SP
 PAIRS += [(layout, case) for layout in ("2 sharded", "2 context") for case in CONTROLS]
 PAIRS += [("2 sharded", "float32 router")]
 
+# Every model that docs/models.md says can split a row, and the others sharded.
+TOWER_TOO = {"freeze_mm_modules": False, "pack_length": 128}
+CASES |= {name: {"published": name, "has_image": name in MULTIMODAL, "keys": TOWER_TOO} for name in MODELS}
+CASES["frozen tower"] = {"published": "qwen3_vl", "has_image": True, "keys": LORA}
+CASES["dora"] = {"keys": LORA | {"peft_use_dora": True}}
+PAIRS += [("2 context" if model.splits_rows else "2 sharded", name) for name, model in MODELS.items()]
+PAIRS += [("2 sharded", "gemma4"), ("2 sharded", "frozen tower"), ("2 sharded", "dora"), ("3 context", "gpt_oss")]
+
 
 @pytest.fixture(scope="module")
-def arguments(tiny_model):
+def arguments(tiny_model, published_model):
     def arguments(case, layout_keys):
         case = dict(CASES[case])
-        model = tiny_model(case.pop("model", "llama"), **case.pop("shape", {}))
+        if "published" in case:
+            model = published_model(case.pop("published"))
+        else:
+            model = tiny_model(case.pop("model", "llama"), **case.pop("shape", {}))
         return case | {"keys": {"model": model} | case.get("keys", {}) | layout_keys}
 
     return arguments

@@ -32,8 +32,9 @@ def make_config(model="unused", trl=None, **keys):
     return parse_config(base | keys | {"trl": {"reward_funcs": ["a.a"], "max_completion_length": 16} | (trl or {})})
 
 
-def make_policy(config, hardware=CPU, world=None):
-    return load_policy(resolve.model_spec(config), VOCABULARY, hardware, world or World())
+def make_policy(config, hardware=CPU, world=None, most_images=0):
+    spec = replace(resolve.model_spec(config), most_images=most_images)
+    return load_policy(spec, VOCABULARY, hardware, world or World())
 
 
 def make_learner(config, hardware=CPU, world=None, policy=None):

@@ -6,31 +6,45 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from rlcli.config.resolve import model_spec
+from rlcli.data.processor import sample_image
+from rlcli.models.loading import load_model_config, processor_for
+from rlcli.types import ModelInput, Turn
 from rlcli.config.schedule import make_layout
 from rlcli.models.hardware import Hardware
 from rlcli.models.rows import Segment, build_row
 from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.sharding import local
 from rlcli.parallel.world import World
-from tests.support.batches import make_batch, make_config, make_learner, perturb, weight_change
+from tests.support.batches import make_batch, make_config, make_learner, make_policy, perturb, weight_change
 from tests.support.plain import flat
 
 REWARDS = [[(1, 0), (0, 10), (0, 3), (1, 1)], [(0, 2), (None, 1), (1, 7), (0, 0)], [(1, 1)] * 4]
 
 
-def run_case(keys, processes, unmasked=None, dtype="float32"):
+def show_image(group, config):
+    spec = model_spec(config)
+    processor = processor_for(spec, load_model_config(spec))
+    ids = processor.inputs(f"See {processor.placeholder}!", [sample_image()])["input_ids"][0].tolist()
+    for episode in group.episodes:
+        episode.turns = [Turn(ModelInput(ids, (sample_image(),)), episode.turns[0].completion)]
+
+
+def run_case(keys, processes, unmasked=None, dtype="float32", has_image=False):
     """`unmasked`: mask all rollouts but this many."""
     trl = {"reward_funcs": ["a.a", "b.b"], "reward_weights": [2, 1], "beta": 0.1, "mask_truncated_completions": True}
     config = make_config(**{"pack_length": 48, "ddp_timeout": 777} | keys | {"trl": trl | keys.get("trl", {})})
     world = World(make_layout(config, processes), timeout=timedelta(seconds=config.ddp_timeout))
-    learner = make_learner(config, Hardware(torch.device("cpu"), getattr(torch, dtype)), world)
-    policy = learner.policy
+    policy = make_policy(config, Hardware(torch.device("cpu"), getattr(torch, dtype)), world, int(has_image))
+    learner = make_learner(config, policy=policy)
     perturb(policy)
     router_dtypes = set()
     for name, layer in policy.named_modules():
         if name.endswith("mlp.gate"):
             layer.register_forward_pre_hook(lambda router, _: router_dtypes.add(str(router.weight.dtype)))
     batch = make_batch(REWARDS, config)
+    if has_image:  # In one group alone, so that some processes have none.
+        show_image(batch.groups[0], config)
     for episode in batch.episodes[unmasked:] if unmasked is not None else []:
         episode.stop_reason = "length"
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tests.support.tiny import EXPERTS, MIXED, SHAPE, UNBALANCED, make_tokenizer
@@ -36,6 +37,10 @@ class Published:
     model_class: str
     text: dict = field(default_factory=dict)
     family: Family | None = None
+
+    @property
+    def splits_rows(self):
+        return "linear_attention" not in self.text.get("layer_types", [])
 
 
 def _qwen(processor_class, video_class, **tower):
@@ -71,7 +76,7 @@ GEMMA4 = Family(
     | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
     "<|image|>",
     {"boi_token_id": 258, "eoi_token_id": 259, "image_token_id": 260, "video_token_id": 261, "audio_token_id": 262}
-    | {"vision_config": TOWER | {"num_key_value_heads": 1, "head_dim": 32, "patch_size": 2, "pooling_kernel_size": 2}},
+    | {"vision_config": TOWER | {"num_key_value_heads": 1, "head_dim": 32, "patch_size": 2, "pooling_kernel_size": 2, "default_output_length": 70}},
     lambda tokenizer: transformers.Gemma4Processor(
         transformers.Gemma4AudioFeatureExtractor(),
         transformers.Gemma4ImageProcessor(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70),
@@ -160,7 +165,7 @@ MODELS = {
     "qwen2_5_vl": Published(
         "Qwen2.5-VL", "Qwen2_5_VLForConditionalGeneration", _axes(mrope_section=[4, 6, 6]), QWEN2_VL
     ),
-    "qwen3_vl": Published("Qwen3-VL", "Qwen3VLForConditionalGeneration", _axes(mrope_section=[6, 5, 5]), QWEN3_VL),
+    "qwen3_vl": Published("Qwen3-VL", "Qwen3VLForConditionalGeneration", _axes(mrope_section=[6, 5, 5], mrope_interleaved=True), QWEN3_VL),
     "gemma3": Published("Gemma 3", "Gemma3ForConditionalGeneration", MIXED | {"query_pre_attn_scalar": 32}, GEMMA3),
     "gemma4": Published(
         "Gemma 4",
@@ -186,7 +191,7 @@ MODELS = {
         "DeepseekV3ForCausalLM",
         LATENT
         | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
-        | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "num_key_value_heads": 2},
+        | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "num_key_value_heads": 2},
     ),
     "gpt_oss": Published("gpt-oss", "GptOssForCausalLM", MIXED | ROUTED),
 }
@@ -203,6 +208,7 @@ def save_published(folder, name, dtype=torch.float32, **text_settings):
     if family := published.family:
         named = {f"{key.removesuffix('_token')}_token": token for key, token in family.tokens.items()}
         tokenizer.add_tokens(list(named.values()), special_tokens=True)
+        tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM expects these of Gemma.
         template = TEMPLATE.replace("IMAGE", family.image_block)
         tokenizer.save_pretrained(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -220,4 +226,8 @@ def save_published(folder, name, dtype=torch.float32, **text_settings):
             if weight.dim() > 1 and not weight.any():
                 weight.normal_(0, 0.1)
     model.to(dtype).save_pretrained(folder)
+    if name == "gemma3":  # Its published files are older than the names that transformers now writes.
+        weights = load_file(folder / "model.safetensors")
+        weights = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in weights.items()}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return str(folder)

@@ -1,11 +1,17 @@
 """Real vLLM for tests: the one that scripts/install_test_vllm.sh builds."""
 
 import os
+import shlex
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from rlcli.config.resolve import model_spec, server_spec
 from rlcli.sampling.vllm.command import ServeCommand
+from tests.support.processes import wait_for
 from tests.support.runs import ROOT
 
 EXECUTABLE = ROOT / ".venv-vllm/bin/vllm"
@@ -34,3 +40,18 @@ def server_of(config):
 
 def serve_command(config, record, plan, context_length=None, executable="vllm"):
     return ServeCommand(executable, server_of(config), model_spec(config), record, plan, context_length)
+
+
+@contextmanager
+def quickly_starting_vllm(folder):
+    """A command for `vllm.executable`. in_vllm/forking.py explains it."""
+    address, executable = Path(tempfile.mkdtemp(), "vllm.socket"), folder / "vllm"
+    command = [str(EXECUTABLE.with_name("python")), str(IN_VLLM / "forking.py"), str(address)]
+    executable.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    executable.chmod(0o755)
+    with subprocess.Popen(command) as parent:
+        try:
+            wait_for(lambda: address.exists() or parent.poll() is not None)
+            yield str(executable)
+        finally:
+            parent.kill()

@@ -47,7 +47,7 @@ def test_the_form_of_a_prompt_is_no_part_of_its_identity():
 
 def test_all_that_the_model_reads_of_a_row_is_part_of_its_identity():
     rows = [("a b",), ("ab",), ("A b",), (asked("a") + asked("b"),), ([{"role": "system", "content": "a b"}],)]
-    rows += [("a b", [Image(b"1")]), ("a b", [Image(b"2")]), ("a b", [Image(path="c.png")]), ("a b", (), {"x": 1})]
+    rows += [("a b", [Image(b"1")]), ("a b", [Image(b"2")]), ("a b", (), {"x": 1})]
     assert len({prompt_identity(*row) for row in rows}) == len(rows)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rlcli.models import attention
+from rlcli.models import kernels
 from rlcli.models.hardware import Hardware
 from rlcli.models.rows import Segment, build_row
 from rlcli.system.errors import RunError, UserError
@@ -195,12 +195,12 @@ def test_lora_dropout_changes_the_gradient_but_is_no_sampler_gap(tiny_model):
 def test_attention_masks_do_not_pile_up_over_the_rows_of_a_step(keys, tiny_model, monkeypatch):
     masks, most_alive = weakref.WeakValueDictionary(), [0]
 
-    def watched(query, key, value, mask, options, real=attention._masked):
+    def watched(query, key, value, mask, options, real=kernels._masked):
         masks[id(mask)] = mask
         most_alive[-1] = max(most_alive[-1], len(masks))
         return real(query, key, value, mask, options)
 
-    monkeypatch.setattr(attention, "_masked", watched)
+    monkeypatch.setattr(kernels, "_masked", watched)
     config = make_config(tiny_model("qwen2"), {"beta": 0.1}, pack_length=1, **keys)
     learner = make_learner(config)
     for groups in (1, 8):

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from rlcli.models.kernels import LayerOptions, sdpa_kernel, torch_varlen_kernel
 from rlcli.models.row_mixer import Kernels, RowMixer
 from rlcli.models.rows import Segment, Tokens, build_row
+from rlcli.models.sinks import sink_attention
 from rlcli.training.packing import blank_sample, cost, pack_pieces, row_length
 from rlcli.types import ModelInput
 from tests.support.batches import CPU
@@ -110,3 +111,55 @@ def test_each_completion_attends_to_its_prompt_and_itself(kernel, shape, window)
             alone = (states[places].transpose(0, 1) for states in (query, key, value))
             expected = scaled_dot_product_attention(*alone, mask, scale=0.4, enable_gqa=True).transpose(0, 1)
             torch.testing.assert_close(actual[places], expected, atol=1e-5, rtol=0)
+
+
+def plain_attention(query, key, value, is_seen, sinks):
+    """One whole sequence. Tensors are (tokens, heads, head size)."""
+    key, value = (states.repeat_interleave(2, dim=1) for states in (key, value))
+    weights = (0.4 * torch.einsum("qhd,khd->hqk", query, key)).exp() * is_seen
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
+
+
+@pytest.mark.parametrize("multiple_of", [None, 16])
+@given(shape=shapes, chunk=st.none() | st.integers(1, 9), has_sinks=st.booleans(), value_size=st.sampled_from([2, 4]))
+def test_chunks_sinks_and_narrow_values_give_plain_attention(multiple_of, shape, chunk, has_sinks, value_size):
+    groups = groups_of(shape)
+    row = make_micro_batch(groups, torch.device("cpu"), multiple_of).row
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(len(row.ids), *sizes) for sizes in ((4, 4), (2, 4), (2, value_size)))
+    sinks = torch.randn(4) if has_sinks else None
+    mixer = RowMixer(row, Tokens(row.ids, row.positions), Kernels(sdpa_kernel))
+    actual = mixer.attend(None, query, key, value, LayerOptions(0.4, chunk=chunk, sinks=sinks))
+
+    for sample in (sample for group in groups for sample in group):
+        places = [row.ids.tolist().index(token) for token in sample.prompt.ids + sample.ids[:-1]]
+        chunks = torch.arange(len(places)) // (chunk or 999)
+        is_seen = (chunks[:, None] == chunks).tril()
+        expected = plain_attention(query[places], key[places], value[places], is_seen, sinks)
+        torch.testing.assert_close(actual[places], expected, atol=1e-5, rtol=0)
+
+
+class CpuFlash:
+    """Torch's flash kernel for a CPU, which like the GPU's gives an lse, and takes it back for its backward pass."""
+
+    def forward(self, *states):
+        output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*map(self.batched, states), 0.0, True)
+        return output[0].transpose(0, 1), lse[0].T
+
+    def backward(self, *tensors):
+        backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return [gradient[0].transpose(0, 1) for gradient in backward(*map(self.batched, tensors), 0.0, True)]
+
+    def batched(self, states):
+        return states.transpose(0, 1)[None]
+
+
+def test_a_flash_kernel_that_knows_no_sinks_gives_their_exact_gradients():
+    torch.manual_seed(0)
+    inputs = [torch.randn(*sizes, requires_grad=True) for sizes in ((9, 4, 16), (9, 2, 16), (9, 2, 16), (4,))]
+    query, key, value, sinks = inputs
+    actual = sink_attention(CpuFlash(), query, key, value, sinks)
+    expected = plain_attention(query * 0.25 / 0.4, key, value, torch.ones(9, 9).tril(), sinks)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in (actual, expected)))

@@ -167,7 +167,7 @@ def test_a_mixture_of_experts_is_cut_into_parts_that_vllm_accepts(count, split):
 def test_a_hybrid_gets_only_the_sequences_that_a_step_needs():
     gpus = parse_gpus("1xH100")
     work = workload("Qwen2.5-1.5B", make_config(**LORA, prompts_per_step=2), gpus)
-    hybrid = replace(work, model=replace(work.model, shares_prompts=False))
+    hybrid = replace(work, model=replace(work.model, is_hybrid=True))
     assert plan_devices(hybrid, gpus).server.max_sequences == 2 * work.group_size
 
 

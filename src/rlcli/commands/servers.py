@@ -16,10 +16,11 @@ from rlcli.config.schema import Config
 from rlcli.config.specs import ModelSpec
 from rlcli.models.anatomy import is_multimodal, placeholder_ids
 from rlcli.models.loading import load_base_model
+from rlcli.models.probe import recurrent_layers
 from rlcli.models.quantised import FOUR_BIT, stored_format
 from rlcli.planning.plan import DevicePlan
 from rlcli.sampling.vllm import registry
-from rlcli.sampling.vllm.command import ServeCommand, check_version, installed_version, require_executable
+from rlcli.sampling.vllm.command import ModelTraits, ServeCommand, check_version, installed_version, require_executable
 from rlcli.sampling.vllm.connection import Connection, ServerUse
 from rlcli.sampling.vllm.proof import PROBE_TEXT, PROBE_TOKENS
 from rlcli.sampling.vllm.registry import ServerRecord, find_servers, new_server
@@ -115,7 +116,7 @@ def with_staged_model(
     command: ServeCommand, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, scratch: Path
 ) -> ServeCommand:
     """If the trained model has another shape or format than the original, vLLM loads a copy that has ours."""
-    command = replace(command, is_multimodal=is_multimodal(model_config))
+    command = replace(command, traits=_traits(model_config))
     if not _needs_staging(command.model, model_config, tokenizer):
         return command
     model, folder = load_base_model(command.model, len(tokenizer)), scratch / "base"
@@ -129,6 +130,11 @@ def with_staged_model(
     save_processor(command.model, model, folder)
     tokenizer.save_pretrained(folder)
     return replace(command, staged_model=folder)
+
+
+def _traits(model_config: PreTrainedConfig) -> ModelTraits:
+    scales_queries = getattr(model_config.get_text_config(), "attn_temperature_tuning", False)
+    return ModelTraits(is_multimodal(model_config), bool(recurrent_layers(model_config)), bool(scales_queries))
 
 
 def _needs_staging(model: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:

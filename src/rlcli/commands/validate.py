@@ -130,11 +130,11 @@ def _without_data(config: Config, layout: Layout, gpus: list[Gpu], problems: Pro
 def _example(run: Run) -> Facts:
     probe = run.probes["datasets"][0]
     call = make_call(Reward(0, "", takes_any=True), [Group(probe.task, probe.episodes[:1])], total_steps=1)
-    ids = run.renderer.render(probe.task).ids
+    prompt = run.renderer.render(probe.task)
     return {
         "origin": probe.task.origin,
-        "rendered_prompt": run.renderer.tokenizer.decode(ids),
-        "tokens": len(ids),
+        "rendered_prompt": run.renderer.tokenizer.decode(prompt.unexpanded_ids or prompt.ids),
+        "tokens": len(prompt.ids),
         "reward_arguments": {name: values for name, values in call.arguments.items() if isinstance(values, list)},
     }
 

@@ -122,7 +122,9 @@ def _continue_adapter(model: PreTrainedModel, base_name: str, source: str, with_
 
 
 def _under_our_names(stored: dict[str, Tensor], model: PreTrainedModel, lora: LoraConfig) -> dict[str, Tensor]:
-    names = {key: key.removeprefix(STORED_PREFIX) for key in stored}
+    # When it saves grown embeddings, peft adds further copies of those in `modules_to_save`, and then refuses them.
+    kept = (key for key in stored if ".original_module." not in key and ".modules_to_save." not in key)
+    names = {key: key.removeprefix(STORED_PREFIX) for key in kept}
     adapted = {name.partition(".lora_")[0].replace(".base_layer", "") for name in names.values() if ".lora_" in name}
     fit_stored_targets(model, lora, adapted)
     return {STORED_PREFIX + name_in_whole_model(model, name): stored[key] for key, name in names.items()}
@@ -135,7 +137,6 @@ def _new_adapter(model: PreTrainedModel, spec: LoraSpec, revision: str | None, a
         r=spec.r,
         lora_alpha=spec.alpha,
         lora_dropout=spec.dropout,
-        modules_to_save=spec.modules_to_save or None,
         use_rslora=spec.use_rslora,
         use_dora=spec.use_dora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),

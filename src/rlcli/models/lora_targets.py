@@ -5,9 +5,11 @@ from typing import Any
 
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULT_TARGETS
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
 from rlcli.config.specs import LoraSpec
-from rlcli.models.anatomy import fused_experts, linear_layers, name_in_whole_model, towers
+from rlcli.models.anatomy import decoder_of, fused_experts, linear_layers, name_in_whole_model, towers
 from rlcli.system.errors import UserError, did_you_mean
 
 # The layers of an ordinary MLP that each fused weight stands for, also under Mixtral's names.
@@ -20,9 +22,15 @@ def target_settings(model: Any, spec: LoraSpec, adapts_towers: bool) -> dict[str
     if isinstance(targets, str) and targets.isidentifier():
         targets = [targets]
     is_all_linear = spec.target_linear or targets == "all-linear"
-    if targets == "all-linear":
+    if is_all_linear and targets in (None, "all-linear"):
         targets = None
-    _check_names(model, targets, spec.modules_to_save)
+    elif targets is None:  # peft's table may know a multimodal model only by its language model.
+        targets = DEFAULT_TARGETS.get(model.config.model_type) or DEFAULT_TARGETS.get(
+            decoder_of(model).config.model_type
+        )
+    targets = _in_published_names(model, targets)
+    modules_to_save = [name_in_whole_model(model, name) for name in spec.modules_to_save]
+    _check_names(model, targets, modules_to_save)
     named = [name for name in _layer_names(model) if _matches(targets, name)]
     if not adapts_towers:
         _check_not_in_towers(model, targets, named)
@@ -31,14 +39,28 @@ def target_settings(model: Any, spec: LoraSpec, adapts_towers: bool) -> dict[str
     takes_experts = not spec.dropout and not spec.use_dora
     if is_all_linear and takes_experts:
         experts = fused_experts(model)
-    if is_all_linear or (targets is None and towers(model)):
+    if is_all_linear:
         targets = _all_linear(model, named)
     elif towers(model) and adapts_towers:  # Gemma 4's tower wraps each linear layer in a module of that name.
         layers = linear_layers(model)
         targets = [f"{name}.linear" if f"{name}.linear" in layers else name for name in named] or targets
 
     settings = {"target_modules": targets, "exclude_modules": _excluded(model, adapts_towers)}
-    return settings | _expert_settings(experts, spec)
+    return settings | {"modules_to_save": modules_to_save or None} | _expert_settings(experts, spec)
+
+
+def _in_published_names(model: Any, targets: list[str] | str | None) -> list[str] | str | None:
+    """Targets may be written for a multimodal model's language model alone, as `model.layers.0.mlp.up_proj` is."""
+    if not isinstance(targets, str):
+        return targets and [name_in_whole_model(model, name) for name in targets]
+    try:
+        re.compile(targets)
+    except re.error as error:
+        raise UserError(f"`lora_target_modules` is no regular expression: {error}. Or give a list.") from None
+    if any(_matches(targets, name) for name in _layer_names(model)):
+        return targets
+    alone = (f"model.{name}" for name, _ in decoder_of(model).named_modules())
+    return [name_in_whole_model(model, name) for name in alone if _matches(targets, name)] or targets
 
 
 def _layer_names(model: Any) -> list[str]:
@@ -66,11 +88,6 @@ def _names_experts(targets: list[str] | str | None, weight: str) -> bool:
 def _check_names(model: Any, targets: list[str] | str | None, modules_to_save: list[str]) -> None:
     """peft accepts a misspelt name in silence as long as another one matches."""
     names = _layer_names(model)
-    if isinstance(targets, str):
-        try:
-            re.compile(targets)
-        except re.error as error:
-            raise UserError(f"`lora_target_modules` is no regular expression: {error}. Or give a list.") from None
     for key, wanted in (("lora_target_modules", targets), ("lora_modules_to_save", modules_to_save)):
         for target in wanted if isinstance(wanted, list) else []:
             if not any(_matches([target], name) for name in names):
@@ -101,8 +118,6 @@ def _all_linear(model: Any, named: list[str]) -> list[str] | str:
 
 
 def _peft_adapts_routers(model: Any) -> bool:
-    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
-
     trial = LoraConfig(target_modules="all-linear")
     convert_peft_config_for_transformers(trial, model, None)
     return "gate.weight" in (trial.target_parameters or [])

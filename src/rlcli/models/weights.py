@@ -102,6 +102,7 @@ class GatheredPolicy:
     def save_adapter(self, folder: Path, with_embeddings: bool = False) -> None:
         model, lm = self.policy.model, self.policy.causal_lm
         layers = [lm.get_input_embeddings(), lm.get_output_embeddings()] if with_embeddings else []
+        layers = [layer for layer in layers if not isinstance(layer, ModulesToSaveWrapper)]  # Those are saved anyway.
         embeddings = {id(parameter) for layer in layers for parameter in layer.parameters()}
         state = {
             name: full_tensor(parameter)
@@ -110,7 +111,7 @@ class GatheredPolicy:
         }
         if self.policy.world.is_leader:
             state = {name: tensor.clone() for name, tensor in state.items()}  # safetensors refuses tied tensors.
-            model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=with_embeddings)
+            model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=bool(layers))
 
 
 def _weights(module: Any, prefix: str, merged: bool) -> Iterator[tuple[str, Tensor]]:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from trl.kernels import chunked_logprob
 
-from rlcli.models import attention
+from rlcli.models import kernels
 from rlcli.models.hardware import Hardware
 
 aten = torch.ops.aten
@@ -80,9 +80,9 @@ def _efficient_attention(query, key, value, mask, is_causal, scale, enable_gqa):
 def fake_cuda():
     stand_ins = [
         mock.patch.object(FakeTensor, "tolist", _made_up_list),
-        mock.patch.object(attention, "scaled_dot_product_attention", _efficient_attention),
+        mock.patch.object(kernels, "scaled_dot_product_attention", _efficient_attention),
         mock.patch.object(
-            attention, "causal_lower_right", lambda *_: None
+            kernels, "causal_lower_right", lambda *_: None
         ),  # It is a flag to the kernel, not a tensor.
         # Triton's kernels work in place on a tile of logits.
         mock.patch.object(chunked_logprob, "_use_triton", lambda device: False),

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -85,6 +85,15 @@ class ServerPlan:
 
 
 @dataclass(frozen=True)
+class ModelTraits:
+    """What a model's config says that changes how it must be served."""
+
+    is_multimodal: bool = False
+    is_hybrid: bool = False
+    scales_queries: bool = False  # By their positions, as Llama 4 does.
+
+
+@dataclass(frozen=True)
 class ServeCommand:
     executable: str
     spec: ServerSpec
@@ -94,7 +103,7 @@ class ServeCommand:
     context_length: int | None  # The most that a request needs. None: the most that its cache holds.
     staged_model: Path | None = None  # Served in place of the model's own files.
     allows_lora: bool = True
-    is_multimodal: bool = False
+    traits: ModelTraits = field(default_factory=ModelTraits)
 
     @property
     def arguments(self) -> list[str]:
@@ -127,7 +136,11 @@ class ServeCommand:
         else:
             options["enforce-eager"] = spec.enforce_eager is not False  # Compiling takes minutes on a CPU.
             options["enable-chunked-prefill"] = False  # With it, a request with a seed kills the CPU engine.
-        if self.is_multimodal:
+            if self.traits.is_hybrid:  # Its prefix cache needs chunked prefill.
+                options["enable-prefix-caching"] = False
+        if self.traits.scales_queries:  # vLLM would turn this off for contexts of up to 32K tokens.
+            options["override-generation-config"] = '{"attn_temperature_tuning": true}'
+        if self.traits.is_multimodal:
             options |= self._image_options
         if not self.staged_model:
             options["revision"] = self.model.revision

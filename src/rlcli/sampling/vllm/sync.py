@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlcli.models.weights import GatheredPolicy, has_plain_adapter
-from rlcli.sampling.vllm import proof, transfer
+from rlcli.sampling.vllm import gpt_oss, proof, transfer
 from rlcli.sampling.vllm.command import importable_version
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.nccl import NcclTransfer
@@ -31,6 +31,8 @@ class WeightSync:
         self._gap_check = GapCheck()
         self._base_proof, self._adapter_proof = ChecksumProof(), ChecksumProof()
         self._scratch = ExitStack()
+        self._is_gpt_oss = policy.policy.causal_lm.config.model_type == gpt_oss.MODEL_TYPE
+        self._sinks: dict[str, list[float]] = {}
         self._attach()
 
     def attach_after_restart(self) -> None:
@@ -145,7 +147,14 @@ class WeightSync:
             for name, tensor in weights:
                 if checksums is not None and tensor.is_floating_point():
                     checksums[name] = checksum(tensor)
-                yield name, proof.challenge(tensor) if is_challenge else tensor
+                if is_challenge:
+                    tensor = proof.challenge(tensor)
+                if not self._is_gpt_oss:
+                    yield name, tensor
+                    continue
+                if name.endswith(".sinks"):
+                    self._sinks[name] = tensor.tolist()
+                yield from gpt_oss.one_expert_at_a_time(name, tensor)
 
     def _send_all(self, weights: transfer.Weights) -> None:
         connection, client = self._connection, self._connection.client
@@ -154,6 +163,8 @@ class WeightSync:
         if is_in_flight:
             client.post("/pause", mode="keep", clear_cache=False)
         self._full.send(weights)
+        if self._sinks:
+            gpt_oss.send_sinks(client, self._sinks)
         # Running requests may hold the cache, so it cannot always be cleared. A new salt hides it from later ones.
         connection.request_fields = connection.request_fields | {"cache_salt": uuid4().hex}
         connection.wake()

@@ -4,6 +4,7 @@ vLLM fuses, splits, transposes and pads the tensors that it is sent. So a checks
 none of that changes, and checksums are compared for a whole part of the model, such as one layer's attention.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -34,7 +35,7 @@ def part_of(name: str) -> str:
     if tower := TOWER.search(name):  # Its layers have the same names as the language model's.
         return tower[1]
     if in_layer := re.search(r"\w+\.\d+\.\w+", name):
-        return in_layer[0]
+        return in_layer[0].replace(".attn", ".self_attn")  # vLLM renames gpt-oss's.
     return name.replace(".base_layer", "").split(".")[-2:][0]
 
 
@@ -60,6 +61,12 @@ class WorkerChecksums:
         except Exception as error:  # This reads vLLM's internals. With no checksums, the trainer proves a sync without.
             print(f"rlcli cannot read this worker's weights: {error!r}", flush=True)
             return None
+
+    @torch.no_grad()
+    def rlcli_load_in_place(self, values: str) -> None:
+        """For small vectors, given as JSON by their names."""
+        vectors = [(name, torch.tensor(numbers)) for name, numbers in json.loads(values).items()]
+        self.model_runner.get_model().load_weights(vectors)
 
 
 def _base(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:

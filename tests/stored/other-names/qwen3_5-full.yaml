@@ -1,0 +1,17 @@
+base_model: models/qwen3_5
+output_dir: out/qwen3_5-full
+rl: grpo
+trl:
+  reward_funcs:
+  - rewards.low_ids
+  num_generations: 4
+  max_completion_length: 8
+rewards:
+  workers: 0
+datasets:
+- path: data.jsonl
+prompts_per_step: 2
+max_steps: 1
+learning_rate: 0.3
+lr_scheduler: constant
+optimizer: sgd
