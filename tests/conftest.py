@@ -11,6 +11,7 @@ from rlcli.system.event_loop import EventLoop
 from tests.support.published import save_published
 from tests.support.runs import ROOT, Project
 from tests.support.tiny import save_model
+from tests.support.vllm import quickly_starting_vllm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -59,6 +60,12 @@ def tiny_model(tmp_path_factory):
 def published_model(tmp_path_factory):
     """The folder of a tiny model in its published class."""
     return cache(lambda name, **settings: save_published(tmp_path_factory.mktemp(name), name, **settings))
+
+
+@pytest.fixture(scope="session")
+def quick_vllm(tmp_path_factory):
+    with quickly_starting_vllm(tmp_path_factory.mktemp("vllm")) as vllm:
+        yield vllm
 
 
 @pytest.fixture

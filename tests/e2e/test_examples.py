@@ -15,7 +15,7 @@ EXAMPLES = sorted((ROOT / "configs/examples").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_an_example_is_valid_without_warnings(path, tmp_path, tiny_model):
+def test_an_example_is_valid_without_warnings(path, tmp_path, tiny_model, published_model):
     config = load_config(path)
     assert [note for note in config_notes(config, processes=2) if "No effect" in note] == []
 
@@ -23,6 +23,8 @@ def test_an_example_is_valid_without_warnings(path, tmp_path, tiny_model):
     project.config_path = shutil.copytree(path.parent, tmp_path / "examples") / path.name
     write_word_problems(project.config_path.with_name("openai") / "gsm8k")
     keys = {"base_model": tiny_model(max_position_embeddings=2**16), "output_dir": str(project.output)}
+    if config.processor_kwargs:
+        keys["base_model"] = published_model("idefics3")
     report = project.validate(keys | {"trl.use_vllm": False}, "--strict", audit=True)
     assert (report["errors"], report["warnings"]) == ("", [])
     assert all(len(reward["probe_scores"]) > 1 for reward in report["rewards"])

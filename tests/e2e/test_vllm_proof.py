@@ -22,11 +22,12 @@ each_kind = pytest.mark.parametrize("kind", [LORA, {}], ids=["lora", "full"])
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, tiny_model):
+def server(tmp_path_factory, tiny_model, quick_vllm):
     home = Project(tmp_path_factory.mktemp("served"), tiny_model(**MODEL_SHAPE))
     port, log, orders = network.free_port(), home.folder / "serve.log", home.folder / "orders"
     orders.write_text("")
     keys = {"vllm.port": port, "vllm.data_parallel_size": 2, "vllm.extra_args": "[--middleware, saboteur.Saboteur]"}
+    keys["vllm.executable"] = quick_vllm.executable
     variables = os.environ | {"SABOTAGE": str(orders), "VLLM_CPU_KVCACHE_SPACE": "1"}
     variables["PYTHONPATH"] += f"{os.pathsep}{IN_VLLM}"
     with running(log, "vllm-serve", home.config_path, *as_flags(SMALL_STEPS | LORA | keys), env=variables) as process:

@@ -9,7 +9,7 @@ from rlcli.commands.selftest import runs
 from rlcli.commands.selftest.project import Project as SelftestProject
 from tests.support.batches import LORA
 from tests.support.runs import ROOT, Project
-from tests.support.vllm import EXECUTABLE, IN_VLLM, MODEL_SHAPE, USE_VLLM, needs_vllm
+from tests.support.vllm import IN_VLLM, MODEL_SHAPE, USE_VLLM, needs_vllm
 
 pytestmark = needs_vllm
 
@@ -23,11 +23,11 @@ if "RANK" in os.environ:
 
 
 @pytest.fixture
-def project(tmp_path, tiny_model, monkeypatch):
+def project(tmp_path, tiny_model, quick_vllm, monkeypatch):
     project = Project(tmp_path, tiny_model(**MODEL_SHAPE))
     project.write("ledger.jsonl", "")
     project.write("site/sitecustomize.py", IN_EVERY_RANK)
-    project.write("bin/vllm", f"#!{sys.executable}\nimport ledger\nledger.start_server({str(EXECUTABLE)!r})\n")
+    project.write("bin/vllm", f"#!{sys.executable}\nimport ledger\nledger.start_server({quick_vllm.executable!r})\n")
     (tmp_path / "bin/vllm").chmod(0o755)
     monkeypatch.setenv("LEDGER", str(tmp_path / "ledger.jsonl"))
     monkeypatch.setenv("PYTHONPATH", f"{IN_VLLM}:{tmp_path / 'site'}:{ROOT}")

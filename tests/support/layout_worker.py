@@ -7,15 +7,15 @@ import torch
 import torch.distributed as dist
 
 from rlcli.config.resolve import model_spec
-from rlcli.data.processor import sample_image
-from rlcli.models.loading import load_model_config, processor_for
-from rlcli.types import ModelInput, Turn
 from rlcli.config.schedule import make_layout
+from rlcli.data.processor import sample_image
 from rlcli.models.hardware import Hardware
+from rlcli.models.loading import load_model_config, processor_for
 from rlcli.models.rows import Segment, build_row
 from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.sharding import local
 from rlcli.parallel.world import World
+from rlcli.types import ModelInput, Turn
 from tests.support.batches import make_batch, make_config, make_learner, make_policy, perturb, weight_change
 from tests.support.plain import flat
 

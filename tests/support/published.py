@@ -76,7 +76,16 @@ GEMMA4 = Family(
     | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
     "<|image|>",
     {"boi_token_id": 258, "eoi_token_id": 259, "image_token_id": 260, "video_token_id": 261, "audio_token_id": 262}
-    | {"vision_config": TOWER | {"num_key_value_heads": 1, "head_dim": 32, "patch_size": 2, "pooling_kernel_size": 2, "default_output_length": 70}},
+    | {
+        "vision_config": TOWER
+        | {
+            "num_key_value_heads": 1,
+            "head_dim": 32,
+            "patch_size": 2,
+            "pooling_kernel_size": 2,
+            "default_output_length": 70,
+        }
+    },
     lambda tokenizer: transformers.Gemma4Processor(
         transformers.Gemma4AudioFeatureExtractor(),
         transformers.Gemma4ImageProcessor(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70),
@@ -165,7 +174,9 @@ MODELS = {
     "qwen2_5_vl": Published(
         "Qwen2.5-VL", "Qwen2_5_VLForConditionalGeneration", _axes(mrope_section=[4, 6, 6]), QWEN2_VL
     ),
-    "qwen3_vl": Published("Qwen3-VL", "Qwen3VLForConditionalGeneration", _axes(mrope_section=[6, 5, 5], mrope_interleaved=True), QWEN3_VL),
+    "qwen3_vl": Published(
+        "Qwen3-VL", "Qwen3VLForConditionalGeneration", _axes(mrope_section=[6, 5, 5], mrope_interleaved=True), QWEN3_VL
+    ),
     "gemma3": Published("Gemma 3", "Gemma3ForConditionalGeneration", MIXED | {"query_pre_attn_scalar": 32}, GEMMA3),
     "gemma4": Published(
         "Gemma 4",
@@ -191,7 +202,14 @@ MODELS = {
         "DeepseekV3ForCausalLM",
         LATENT
         | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
-        | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "num_key_value_heads": 2},
+        | {
+            "topk_method": "noaux_tc",
+            "scoring_func": "sigmoid",
+            "first_k_dense_replace": 1,
+            "n_group": 1,
+            "topk_group": 1,
+            "num_key_value_heads": 2,
+        },
     ),
     "gpt_oss": Published("gpt-oss", "GptOssForCausalLM", MIXED | ROUTED),
 }

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,7 +45,7 @@ def serve_command(config, record, plan, context_length=None, executable="vllm"):
 
 @contextmanager
 def quickly_starting_vllm(folder):
-    """A command for `vllm.executable`. in_vllm/forking.py explains it."""
+    """A command for `vllm.executable`, and the process whose children its servers are. See in_vllm/forking.py."""
     address, executable = Path(tempfile.mkdtemp(), "vllm.socket"), folder / "vllm"
     command = [str(EXECUTABLE.with_name("python")), str(IN_VLLM / "forking.py"), str(address)]
     executable.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
@@ -52,6 +53,6 @@ def quickly_starting_vllm(folder):
     with subprocess.Popen(command) as parent:
         try:
             wait_for(lambda: address.exists() or parent.poll() is not None)
-            yield str(executable)
+            yield SimpleNamespace(executable=str(executable), pid=parent.pid)
         finally:
             parent.kill()

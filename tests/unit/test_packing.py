@@ -11,7 +11,7 @@ from rlcli.models.kernels import LayerOptions, sdpa_kernel, torch_varlen_kernel
 from rlcli.models.row_mixer import Kernels, RowMixer
 from rlcli.models.rows import Segment, Tokens, build_row
 from rlcli.models.sinks import sink_attention
-from rlcli.training.packing import blank_sample, cost, pack_pieces, row_length
+from rlcli.training.packing import blank_sample, cost, make_micro_batch, pack_pieces, row_length
 from rlcli.types import ModelInput
 from tests.support.batches import CPU
 

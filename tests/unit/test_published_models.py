@@ -14,6 +14,7 @@ from tests.support.batches import LORA, perturb
 from tests.support.plain import flat, relative_error
 from tests.support.published import MODELS, MULTIMODAL
 from tests.support.replay import PLAIN_STEP, Replay, load_published, weights_of, write_data
+from tests.support.runs import ROOT
 
 TOWERS = re.compile(r"vis(ual|ion)|multi_modal_projector|connector")
 
@@ -75,3 +76,23 @@ def test_the_update_equals_a_plain_replay_and_the_result_loads_merges_and_trains
     for model in (result, load_published(base, whole)):
         logprobs = torch.cat([replay.logprobs(model, rollout) for rollout in rollouts[::3]])
         torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_docs_say_what_each_model_can_do(name, project, published_model):
+    """tests/e2e/test_layouts.py splits the rows of all that may, and test_vllm_models.py serves all."""
+    keys = {"base_model": published_model(name), "trl.max_completion_length": 3}
+    lengths = []
+    with open_trainer(project.config(keys)) as trainer:
+        trainer.learner.policy.register_forward_pre_hook(lambda _, inputs: lengths.append(len(inputs[0].ids)))
+        trainer.train_step()
+    rollouts = project.read("rollouts")
+    alone = sum(len(rollout["prompt_ids"]) + len(rollout["completion_ids"]) - 1 for rollout in rollouts)
+    splits_rows = project.validate(keys | {"context_parallel_size": 2, "output_dir": str(project.folder / "next")})[
+        "valid"
+    ]
+    assert splits_rows == MODELS[name].splits_rows
+
+    facts = [name in MULTIMODAL, len(lengths) == 1, sum(lengths) < alone / 2, splits_rows]
+    cells = [MODELS[name].title, f"`{MODELS[name].model_class}`", *("Yes" if fact else "No" for fact in facts)]
+    assert f"| {' | '.join(cells)} |" in (ROOT / "docs/models.md").read_text().splitlines()

@@ -9,10 +9,7 @@ import torch
 from peft import AutoPeftModel, AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import (
-    AutoModelForCausalLM,
     AutoProcessor,
-    AutoTokenizer,
-    BitsAndBytesConfig,
     Gemma4Config,
     GenerationConfig,
 )
@@ -28,6 +25,7 @@ from rlcli.parallel.world import World
 from tests.support.batches import CPU, LORA, make_config, make_policy
 from tests.support.plain import flat, load_plain, plain_logprobs, relative_error
 from tests.support.published import MODELS, published_class
+from tests.support.quantised import copy_with, in_fp8, in_mxfp4, in_nf4
 from tests.support.replay import PLAIN_STEP, Replay, load_published, weights_of
 from tests.support.runs import ROOT
 
@@ -41,13 +39,6 @@ def logprobs_of(trainer):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
-
-
-def copy_with(source, folder, **settings):
-    shutil.copytree(source, folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | settings))
-    return str(folder)
 
 
 def train_merge_evaluate_and_continue(project, keys):
@@ -98,49 +89,17 @@ def test_new_tokens_dora_and_quantised_experts_can_be_merged_evaluated_and_conti
 
 @pytest.mark.parametrize("adapter", ["lora", "qlora"])
 def test_a_checkpoint_in_nf4_can_be_merged_evaluated_and_continued(project, published_model, adapter):
-    folder, four_bits = project.folder / "nf4", BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    AutoModelForCausalLM.from_pretrained(published_model("llama"), quantization_config=four_bits).save_pretrained(
-        folder
-    )
-    AutoTokenizer.from_pretrained(published_model("llama")).save_pretrained(folder)
-    train_merge_evaluate_and_continue(project, LORA | {"base_model": str(folder), "adapter": adapter})
-    assert (
-        "stored in 4-bit bitsandbytes, whose weights cannot" in project.validate({"base_model": str(folder)})["errors"]
-    )
+    base = in_nf4(published_model("llama"), project.folder / "base")
+    train_merge_evaluate_and_continue(project, LORA | {"base_model": base, "adapter": adapter})
+    assert "stored in 4-bit bitsandbytes, whose weights cannot" in project.validate({"base_model": base})["errors"]
 
 
-def in_mxfp4(weights):
-    """Random codes for the experts: two numbers in a byte, and an exponent for each 32."""
-    for name in [name for name, weight in weights.items() if name.endswith("_proj") and weight.dim() == 3]:
-        experts, inputs, outputs = weights.pop(name).shape
-        weights[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
-
-
-def in_fp8(weights):
-    for name in [name for name in weights if name.endswith("_proj.weight")]:
-        weights[f"{name}_scale_inv"] = torch.full([size // 32 for size in weights[name].shape], 0.25)
-        weights[name] = (4 * weights[name]).to(torch.float8_e4m3fn)
-
-
-@pytest.mark.parametrize(
-    ("name", "quantise", "settings"),
-    [
-        ("gpt_oss", in_mxfp4, {"quant_method": "mxfp4"}),
-        ("qwen3_moe", in_fp8, {"quant_method": "fp8", "weight_block_size": [32, 32], "activation_scheme": "dynamic"}),
-    ],
-    ids=["mxfp4", "fp8"],
-)
-def test_a_checkpoint_in_a_format_for_inference_is_widened(project, published_model, name, quantise, settings):
+@pytest.mark.parametrize(("name", "quantised"), [("gpt_oss", in_mxfp4), ("qwen3_moe", in_fp8)])
+def test_a_checkpoint_in_a_format_for_inference_is_widened(project, published_model, name, quantised):
     original = published_model(name, dtype=torch.bfloat16)
-    base = copy_with(original, project.folder / "base", quantization_config=settings)
-    weights = load_file(Path(original, "model.safetensors"))
-    names = set(weights)
-    quantise(weights)
-    save_file(weights, Path(base, "model.safetensors"), {"format": "pt"})
-
+    base = quantised(original, project.folder / "base")
     merged = train_merge_evaluate_and_continue(project, LORA | {"base_model": base})
-    assert set(load_file(merged / "model.safetensors")) == names
+    assert load_file(merged / "model.safetensors").keys() == load_file(Path(original, "model.safetensors")).keys()
     assert "cannot be quantised again" in project.validate(LORA | {"base_model": base, "adapter": "qlora"})["errors"]
 
 

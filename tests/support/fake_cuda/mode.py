@@ -81,9 +81,7 @@ def fake_cuda():
     stand_ins = [
         mock.patch.object(FakeTensor, "tolist", _made_up_list),
         mock.patch.object(kernels, "scaled_dot_product_attention", _efficient_attention),
-        mock.patch.object(
-            kernels, "causal_lower_right", lambda *_: None
-        ),  # It is a flag to the kernel, not a tensor.
+        mock.patch.object(kernels, "causal_lower_right", lambda *_: None),  # It is a flag to the kernel, not a tensor.
         # Triton's kernels work in place on a tile of logits.
         mock.patch.object(chunked_logprob, "_use_triton", lambda device: False),
         mock.patch.object(chunked_logprob, "_forward_tile", lambda *_, **__: None),

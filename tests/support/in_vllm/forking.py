@@ -73,7 +73,7 @@ def serve(connection):
     os.dup2(output, 1)
     os.dup2(errors, 2)
     os.environ.update(environment)
-    sys.path += environment["PYTHONPATH"].split(os.pathsep)
+    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
     sys.argv = ["vllm", *arguments]
 
     def end_with_stand_in():
