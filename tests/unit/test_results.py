@@ -145,6 +145,9 @@ def test_targets_mean_the_same_on_fused_experts_as_on_plain_layers(name, publish
     assert adapted(model, lora_target_modules=["o_proj", "down_proj"]) & EXPERTS == {"experts.down_proj"}
     assert adapted(model, lora_target_modules=r".*\.(o|down)_proj") & EXPERTS == {"experts.down_proj"}
 
+    last = make_policy(make_config(model, adapter="lora", lora_target_modules=r".*\.1\..*\.(o|down)_proj"))
+    assert {".layers.1." in weight for weight in last.trained_parameters()} == {True}
+
 
 @pytest.mark.parametrize("key", [{"lora_dropout": 0.1}, {"peft_use_dora": True}], ids=lambda key: next(iter(key)))
 def test_what_peft_cannot_do_to_experts_is_refused_or_named(project, published_model, key):
@@ -196,7 +199,18 @@ def test_gemma_4_in_its_default_size_gets_a_plan(project, tmp_path):
     assert project.validate(LORA | {"base_model": str(tmp_path / "gemma")}, "--gpus", "1xH100")["valid"]
 
 
-@pytest.mark.parametrize("run", ["qwen3_5-lora", "qwen3_5-regex", "qwen3_5-full", "gemma3-lora", "gpt_oss-lora"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        "qwen3_5-lora",
+        "qwen3_5-regex",
+        "qwen3_5-full",
+        "gemma3-lora",
+        "gpt_oss-lora",
+        "qwen3_moe-regex",
+        "qwen3_moe-list",
+    ],
+)
 def test_a_stored_run_with_other_names_resumes_merges_and_continues(run, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/other-names", tmp_path / "copy"))
     expected = torch.tensor(json.loads(Path("logprobs.json").read_text())[run])

@@ -1,5 +1,6 @@
 """Settle what a config leaves open. Each choice becomes a setting, and so is recorded in config.resolved.yaml."""
 
+import json
 import logging
 from dataclasses import asdict
 
@@ -11,6 +12,7 @@ from rlcli.models.lora import stored_lora
 from rlcli.planning.plan import DevicePlan, visible_gpus
 from rlcli.sampling.vllm.command import find_executable
 from rlcli.storage.checkpoints import Checkpoint
+from rlcli.training.tensor_store import PUBLISHED_NAMES_FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,19 @@ def with_stored_step_size(config: Config, checkpoint: Checkpoint) -> Config:
     if config.prompts_per_step not in (None, stored):
         log.warning(f"`prompts_per_step` stays {stored}, as in the checkpoint, and not {config.prompts_per_step}.")
     return with_settings(config, {"prompts_per_step": stored})
+
+
+def with_stored_targets(config: Config, checkpoint: Checkpoint) -> Config:
+    """On a mixture of experts, a regex once adapted more layers than it matches. Such a run goes on with them all."""
+    regex, adapter = config.lora_target_modules, checkpoint.path / "adapter_config.json"
+    is_same_regex = isinstance(regex, str) and regex == checkpoint.config["lora_target_modules"]
+    if checkpoint.format >= PUBLISHED_NAMES_FORMAT or not is_same_regex or not adapter.exists():
+        return config
+    stored = json.loads(adapter.read_bytes())
+    if isinstance(stored["target_modules"], str):
+        return config
+    weights = [name.removesuffix(".weight") for name in stored["target_parameters"] or []]
+    return with_settings(config, {"lora_target_modules": sorted({*stored["target_modules"], *weights})})
 
 
 def as_used(config: Config, schedule: Schedule, devices: DevicePlan) -> Config:

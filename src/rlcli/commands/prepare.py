@@ -11,7 +11,12 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedConfig, set_seed
 
-from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen, with_stored_step_size
+from rlcli.commands.choices import (
+    with_adapters_own_settings,
+    with_sampler_chosen,
+    with_stored_step_size,
+    with_stored_targets,
+)
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes, note_without_images
 from rlcli.config.origin import dotted
@@ -163,7 +168,7 @@ def check_training(
     with problems.collecting():
         check_writable(output)
         if checkpoint := find_checkpoint(output):
-            config = with_stored_step_size(config, checkpoint)
+            config = with_stored_targets(with_stored_step_size(config, checkpoint), checkpoint)
         here.attempt(check_free, output, checkpoint.path if checkpoint else None)
     problems.attempt(check_hub_id, output)
     here.attempt(check_hub_token, output)

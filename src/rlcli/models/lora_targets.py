@@ -14,42 +14,54 @@ from rlcli.system.errors import UserError, did_you_mean
 
 # The layers of an ordinary MLP that each fused weight stands for, also under Mixtral's names.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("down_proj", "w2")}
+ALL_LINEAR = "all-linear"
+
+Targets = list[str] | str | None  # Ends of names, or a regular expression for whole ones.
 
 
 def target_settings(model: Any, spec: LoraSpec, adapts_towers: bool) -> dict[str, Any]:
     """The fields of peft's config that say where the adapter goes."""
-    targets = spec.target_modules
-    if isinstance(targets, str) and targets.isidentifier():
-        targets = [targets]
-    is_all_linear = spec.target_linear or targets == "all-linear"
-    if is_all_linear and targets in (None, "all-linear"):
-        targets = None
-    elif targets is None:  # peft's table may know a multimodal model only by its language model.
-        targets = DEFAULT_TARGETS.get(model.config.model_type) or DEFAULT_TARGETS.get(
-            decoder_of(model).config.model_type
-        )
-    targets = _in_published_names(model, targets)
+    is_all_linear = spec.target_linear or spec.target_modules == ALL_LINEAR
+    targets = _in_published_names(model, _asked_for(spec))
     modules_to_save = [name_in_whole_model(model, name) for name in spec.modules_to_save]
     _check_names(model, targets, modules_to_save)
     named = [name for name in _layer_names(model) if _matches(targets, name)]
     if not adapts_towers:
         _check_not_in_towers(model, targets, named)
 
-    experts = [name for name in fused_experts(model) if _names_experts(targets, name)]
-    takes_experts = not spec.dropout and not spec.use_dora
-    if is_all_linear and takes_experts:
+    experts = [weight for weight in fused_experts(model) if set(_aliases(weight)) & set(named)]
+    if is_all_linear and not spec.dropout and not spec.use_dora:  # peft has neither for experts.
         experts = fused_experts(model)
-    if is_all_linear:
-        targets = _all_linear(model, named)
-    elif towers(model) and adapts_towers:  # Gemma 4's tower wraps each linear layer in a module of that name.
-        layers = linear_layers(model)
-        targets = [f"{name}.linear" if f"{name}.linear" in layers else name for name in named] or targets
-
-    settings = {"target_modules": targets, "exclude_modules": _excluded(model, adapts_towers)}
-    return settings | {"modules_to_save": modules_to_save or None} | _expert_settings(experts, spec)
+    return {
+        "target_modules": _all_linear(model, named) if is_all_linear else _for_peft(model, targets, named),
+        "exclude_modules": _excluded(model, adapts_towers),
+        "modules_to_save": modules_to_save or None,
+        **_expert_settings(experts, spec),
+    }
 
 
-def _in_published_names(model: Any, targets: list[str] | str | None) -> list[str] | str | None:
+def _asked_for(spec: LoraSpec) -> Targets:
+    targets = spec.target_modules
+    if targets == ALL_LINEAR:
+        return None
+    return [targets] if isinstance(targets, str) and targets.isidentifier() else targets
+
+
+def _for_peft(model: Any, targets: Targets, named: list[str]) -> Targets:
+    """The user's own targets, except where peft would read them in another way."""
+    if targets is None and model.config.model_type not in DEFAULT_TARGETS:
+        return DEFAULT_TARGETS.get(decoder_of(model).config.model_type)
+    modules = dict(model.named_modules())
+    # Gemma 4's tower wraps each linear layer in a module that has the usual name.
+    has_wrappers = any(f"{name}.linear" in modules for name in named)
+    # On a mixture of experts, peft would widen a regex to every layer with the same last name.
+    is_widened = isinstance(targets, str) and named and fused_experts(model)
+    if has_wrappers or is_widened:
+        return [f"{name}.linear" if f"{name}.linear" in modules else name for name in named if name in modules]
+    return targets
+
+
+def _in_published_names(model: Any, targets: Targets) -> Targets:
     """Targets may be written for a multimodal model's language model alone, as `model.layers.0.mlp.up_proj` is."""
     if not isinstance(targets, str):
         return targets and [name_in_whole_model(model, name) for name in targets]
@@ -75,17 +87,13 @@ def _aliases(weight: str) -> list[str]:
     return [f"{owner}.{part}" for owner in (experts, f"{experts}.0") for part in parts]
 
 
-def _matches(targets: list[str] | str | None, name: str) -> bool:
+def _matches(targets: Targets, name: str) -> bool:
     if isinstance(targets, str):
         return bool(re.fullmatch(targets, name))
     return any(f".{name}".endswith(f".{target}") for target in targets or [])
 
 
-def _names_experts(targets: list[str] | str | None, weight: str) -> bool:
-    return any(_matches(targets, alias) for alias in _aliases(weight))
-
-
-def _check_names(model: Any, targets: list[str] | str | None, modules_to_save: list[str]) -> None:
+def _check_names(model: Any, targets: Targets, modules_to_save: list[str]) -> None:
     """peft accepts a misspelt name in silence as long as another one matches."""
     names = _layer_names(model)
     for key, wanted in (("lora_target_modules", targets), ("lora_modules_to_save", modules_to_save)):
@@ -95,7 +103,7 @@ def _check_names(model: Any, targets: list[str] | str | None, modules_to_save: l
                 raise UserError(f"`{key}`: the model has no layer `{target}`.{advice}")
 
 
-def _check_not_in_towers(model: Any, targets: list[str] | str | None, named: list[str]) -> None:
+def _check_not_in_towers(model: Any, targets: Targets, named: list[str]) -> None:
     prefixes = tuple(f"{name}." for name in towers(model))
     for target in [[target] for target in targets] if isinstance(targets, list) else [targets]:
         own = [name for name in named if _matches(target, name)]
@@ -109,7 +117,7 @@ def _check_not_in_towers(model: Any, targets: list[str] | str | None, named: lis
 def _all_linear(model: Any, named: list[str]) -> list[str] | str:
     """peft's own shorthand where it will do, as it also adapts the routers of some mixtures of experts."""
     if not named:
-        return "all-linear"
+        return ALL_LINEAR
     modules = dict(model.named_modules())
     routers = [name for name in modules if name.endswith(".gate") and f"{name[:-4]}experts" in modules]
     by_last_name = {name.rpartition(".")[2] for name in linear_layers(model)}
@@ -118,7 +126,7 @@ def _all_linear(model: Any, named: list[str]) -> list[str] | str:
 
 
 def _peft_adapts_routers(model: Any) -> bool:
-    trial = LoraConfig(target_modules="all-linear")
+    trial = LoraConfig(target_modules=ALL_LINEAR)
     convert_peft_config_for_transformers(trial, model, None)
     return "gate.weight" in (trial.target_parameters or [])
 

@@ -50,7 +50,7 @@ class TensorStore:
         names = {name: name for name in shapes}
         if stored_format < PUBLISHED_NAMES_FORMAT:
             names = self._migrated_names(shapes)
-            # Some experts had no adapter then. Theirs starts now, at no change.
+            # Some experts and routers had no adapter then. Theirs starts now, at no change.
             ours = {name: shape for name, shape in ours.items() if name in names.values() or not _is_expert_lora(name)}
         _check_fit(ours, {new: shapes[old] for old, new in names.items()}, folder)
 
@@ -94,7 +94,7 @@ class TensorStore:
 
 
 def _is_expert_lora(name: str) -> bool:
-    return ".experts." in name and ".lora_" in name
+    return ".lora_" in name and (".experts." in name or ".gate." in name)
 
 
 def _check_fit(ours: Shapes, theirs: Shapes, folder: Path) -> None:

@@ -1,0 +1,181 @@
+base_model: models/qwen3_moe
+revision_of_model: null
+trust_remote_code: false
+tokenizer_config: null
+chat_template: null
+chat_template_jinja: null
+special_tokens:
+  bos_token: null
+  eos_token: null
+  pad_token: null
+  unk_token: null
+  additional_special_tokens: []
+tokens: []
+rl: grpo
+trl:
+  reward_funcs:
+  - path: rewards.low_ids
+    name: null
+    kwargs: null
+  reward_weights:
+  - 1.0
+  multi_objective_aggregation: null
+  scale_rewards: group
+  num_generations: 4
+  num_generations_eval: null
+  generation_batch_size: null
+  max_completion_length: 8
+  temperature: 1.0
+  top_p: 1.0
+  top_k: 0
+  min_p: 0.0
+  repetition_penalty: 1.0
+  chat_template_kwargs: {}
+  use_vllm: false
+  vllm_mode: null
+  vllm_enable_sleep_mode: false
+  vllm_server_host: null
+  vllm_server_port: null
+  vllm_server_timeout: 240.0
+  vllm_importance_sampling_correction: true
+  vllm_importance_sampling_mode: token_truncate
+  vllm_importance_sampling_clip_min: null
+  vllm_importance_sampling_clip_max: 3.0
+  loss_type: dapo
+  beta: 0.0
+  use_bias_correction_kl: true
+  sync_ref_model: false
+  ref_model_mixup_alpha: 0.9
+  ref_model_sync_steps: 64
+  epsilon: 0.2
+  epsilon_high: null
+  importance_sampling_level: token
+  sapo_temperature_pos: 1.0
+  sapo_temperature_neg: 1.05
+  entropy_coef: 0.0
+  router_aux_loss_coef: null
+  num_iterations: 1
+  mask_truncated_completions: false
+  log_completions: false
+  num_completions_to_print: null
+vllm:
+  host: null
+  port: null
+  tensor_parallel_size: 1
+  data_parallel_size: 1
+  gpu_memory_utilization: null
+  dtype: auto
+  max_model_len: null
+  enable_prefix_caching: null
+  enforce_eager: null
+  servers: []
+  executable: null
+  extra_args: []
+rewards:
+  timeout: 600.0
+  workers: 0
+  on_error: fail
+rollout:
+  stop: []
+  async_steps: 0
+  inflight_updates: false
+  filter_zero_std: false
+  active_sampling: false
+  tools: []
+  max_tool_calls: 8
+  tool_timeout: 30.0
+  max_tool_output: 2000
+  tool_workers: 4
+objective:
+  n_minibatches: 1
+  max_reward_clip: null
+  discount: 1.0
+  adv_norm: false
+  adaptive_kl: null
+  early_stop_kl: null
+  early_stop_imp_ratio: null
+datasets:
+- path: data.jsonl
+  name: null
+  split: null
+  data_files: null
+  ds_type: null
+  revision: null
+  type: null
+  prompt_field: null
+  system_prompt: null
+test_datasets: []
+val_set_size: 0.0
+shuffle_merged_datasets: true
+dataset_exact_deduplication: false
+sequence_len: null
+search_paths:
+- /tmp/project
+adapter: lora
+lora_model_dir: null
+lora_r: 2
+lora_alpha: 8
+lora_dropout: 0.0
+lora_target_linear: true
+lora_target_modules:
+- q_proj
+lora_modules_to_save: []
+peft_use_rslora: false
+prompts_per_step: 2
+micro_batch_size: 1
+gradient_accumulation_steps: 1
+max_steps: 1
+num_epochs: 1.0
+seed: 42
+learning_rate: 0.02
+optimizer: adamw_torch_fused
+weight_decay: 0.0
+adam_beta1: 0.9
+adam_beta2: 0.999
+adam_epsilon: 1.0e-08
+max_grad_norm: 1.0
+lr_scheduler: constant
+lr_scheduler_kwargs: {}
+warmup_steps: 0
+warmup_ratio: null
+pack_length: 1024
+pad_to_multiple_of: null
+gradient_checkpointing: false
+bf16: auto
+tf32: auto
+flash_attention: null
+context_parallel_size: 1
+fsdp_config: null
+dp_shard_size: null
+dp_replicate_size: null
+ddp_timeout: 1800
+launcher: torchrun
+ray:
+  use_gpu: null
+  vllm_servers: 1
+  placement_timeout: 60.0
+  max_restarts: 3
+output_dir: out/qwen3_moe-list
+overwrite_output_dir: false
+save_strategy: epoch
+save_steps: null
+saves_per_epoch: null
+save_first_step: false
+save_total_limit: 4
+save_only_model: false
+resume_from_checkpoint: null
+auto_resume_from_checkpoints: false
+hub_model_id: null
+hub_private_repo: true
+eval_steps: null
+evals_per_epoch: null
+eval_on_start: true
+logging_steps: 1.0
+log_rollouts_steps: 1
+use_tensorboard: false
+use_wandb: null
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+wandb_run_id: null
+wandb_mode: null
