@@ -1,6 +1,8 @@
 """Today's models through real vLLM, with images where they take them. Each run proves every sync itself."""
 
+import os
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -32,6 +34,8 @@ SHAPES = {
     "qwen3_5_moe": WIDE_STATE,
 }
 SMALL_CACHE = ["--num-gpu-blocks-override", "128"]  # Clearing gigabytes of cache takes seconds.
+# All weights travel under the names of the model's own files, so by default only a few models are also run in full.
+IN_FULL = MODELS if os.environ.get("RLCLI_TEST_ALL_SYNCS") else ["qwen3_5", "gemma3", "gpt_oss"]
 IN_BFLOAT16 = ("qwen3_5", "qwen3_5_moe")
 
 
@@ -45,8 +49,7 @@ def largest_gap(project):
     return max(row[key] for row in project.read("metrics") for key in ("sampler/logprob_gap", "sampler/probe_gap"))
 
 
-@pytest.mark.parametrize("tuning", ["lora", "full"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "tuning"), [*product(MODELS, ["lora"]), *product(IN_FULL, ["full"])])
 def test_vllm_samples_from_the_trainers_weights(name, tuning, project, published_model, with_vllm):
     if name != "gemma3":  # The CPU kernel cannot let an image's tokens see each other.
         write_data(project, name)
