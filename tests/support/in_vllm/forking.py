@@ -7,10 +7,10 @@ python forking.py SOCKET serve ...   stands in for the `vllm` command, and ends 
 import importlib
 import json
 import os
+import select
 import signal
 import socket
 import sys
-import threading
 
 SLOW_IMPORTS = (
     "vllm.entrypoints.cli.main",
@@ -76,17 +76,14 @@ def serve(connection):
     sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
     sys.argv = ["vllm", *arguments]
 
-    def end_with_stand_in():
-        connection.recv(1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=end_with_stand_in, daemon=True).start()
-    try:
-        from vllm.entrypoints.cli.main import main
-
-        main()
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
+    # The server and its stand-in end together, with all the server's workers.
+    if server := os.fork():
+        select.select([connection, os.pidfd_open(server)], [], [])
+    else:
+        try:
+            importlib.import_module("vllm.entrypoints.cli.main").main()
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
     os.killpg(0, signal.SIGKILL)
 
 
