@@ -166,8 +166,19 @@ def test_targets_are_matched_against_the_published_names_and_leave_the_tower_alo
         "self_attn.q_proj",
         "q_proj.linear",
     }
+    with_norms = make_policy(make_config(model, **LORA, lora_modules_to_save=["norm"])).trained_parameters()
+    assert {"language_model" in name for name in with_norms if "modules_to_save" in name} == {True}
     errors = project.validate({"base_model": model, "adapter": "lora", "lora_target_modules": ["qkv"]})["errors"]
     assert "set `freeze_mm_modules: false`" in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "target"), [("deepseek_v3", {}, "kv_b_proj"), ("gemma4", {"attention_k_eq_v": True}, "k_proj")]
+)
+def test_an_adapter_that_vllm_would_apply_only_in_part_goes_merged(published_model, name, shape, target):
+    for layer, goes_alone in ((target, False), ("o_proj", True)):
+        policy = make_policy(make_config(published_model(name, **shape), adapter="lora", lora_target_modules=[layer]))
+        assert has_plain_adapter(policy.model, max_rank=64) == goes_alone
 
 
 @pytest.mark.parametrize("loader", [AutoPeftModel, AutoPeftModelForCausalLM])

@@ -133,8 +133,12 @@ def with_staged_model(
 
 
 def _traits(model_config: PreTrainedConfig) -> ModelTraits:
-    scales_queries = getattr(model_config.get_text_config(), "attn_temperature_tuning", False)
-    return ModelTraits(is_multimodal(model_config), bool(recurrent_layers(model_config)), bool(scales_queries))
+    return ModelTraits(
+        is_multimodal=is_multimodal(model_config),
+        is_hybrid=bool(recurrent_layers(model_config)),
+        scales_queries=bool(getattr(model_config.get_text_config(), "attn_temperature_tuning", False)),
+        is_mistral=model_config.model_type in ("mistral3", "ministral3"),
+    )
 
 
 def _needs_staging(model: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:

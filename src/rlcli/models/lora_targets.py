@@ -28,6 +28,7 @@ def target_settings(model: Any, spec: LoraSpec, adapts_towers: bool) -> dict[str
     named = [name for name in _layer_names(model) if _matches(targets, name)]
     if not adapts_towers:
         _check_not_in_towers(model, targets, named)
+        modules_to_save = [name for asked in modules_to_save for name in _without_towers(model, asked)]
 
     experts = [weight for weight in fused_experts(model) if set(_aliases(weight)) & set(named)]
     if is_all_linear and not spec.dropout and not spec.use_dora:  # peft has neither for experts.
@@ -50,7 +51,7 @@ def _asked_for(spec: LoraSpec) -> Targets:
 def _for_peft(model: Any, targets: Targets, named: list[str]) -> Targets:
     """The user's own targets, except where peft would read them in another way."""
     if targets is None and model.config.model_type not in DEFAULT_TARGETS:
-        return DEFAULT_TARGETS.get(decoder_of(model).config.model_type)
+        return list(DEFAULT_TARGETS.get(decoder_of(model).config.model_type, [])) or None
     modules = dict(model.named_modules())
     # Gemma 4's tower wraps each linear layer in a module that has the usual name.
     has_wrappers = any(f"{name}.linear" in modules for name in named)
@@ -112,6 +113,14 @@ def _check_not_in_towers(model: Any, targets: Targets, named: list[str]) -> None
                 f"`lora_target_modules`: a target names only frozen layers, such as `{own[0]}`. "
                 "To adapt the vision tower, set `freeze_mm_modules: false`."
             )
+
+
+def _without_towers(model: Any, ending: str) -> list[str]:
+    """`norm` is meant for the language model, though a tower has one too. What names a tower alone is kept."""
+    prefixes = tuple(f"{name}." for name in towers(model))
+    names = [name for name, _ in model.named_modules() if name.endswith(ending)]  # As peft matches them.
+    outside = [name for name in names if not f"{name}.".startswith(prefixes)]
+    return outside if 0 < len(outside) < len(names) else [ending]
 
 
 def _all_linear(model: Any, named: list[str]) -> list[str] | str:

@@ -1,7 +1,8 @@
 """Find out by trying whether a model can take the fast path, so that no unknown one is quietly miscomputed."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -48,10 +49,14 @@ def choose_kernels(
     model: Any, hardware: Hardware, attention_kernels: Sequence[Kernel], processor: Processor | None
 ) -> Kernels | None:
     """The first that reproduce the stock model, if any. `model` is a copy to experiment on."""
-    stock_logits = _logits_for_image(model, hardware, processor) if processor else None
+    if processor is None:
+        return _first_that_fit(model, hardware, attention_kernels)
+    with _refusing_images(model):
+        inputs = processor.inputs(f"Look: {processor.placeholder} What is it?", [sample_image()])
+        expected = _stock_states(model, hardware, inputs)
     kernels = _first_that_fit(model, hardware, attention_kernels)
-    if processor and stock_logits is not None:
-        _check_images(Policy(model, hardware, kernels, processor=processor), processor, stock_logits)
+    with _refusing_images(model):
+        _check_image(Policy(model, hardware, kernels, processor=processor), inputs["input_ids"][0].tolist(), expected)
     return kernels
 
 
@@ -143,39 +148,27 @@ def _try_packed(policy: Policy, segment: Segment, expected_states: Tensor, expec
     return ""
 
 
-def _image_probe(processor: Processor) -> Any:
-    return processor.inputs(f"Look: {processor.placeholder} What is it?", [sample_image()])
+@torch.no_grad()
+def _stock_states(model: Any, hardware: Hardware, inputs: Any) -> Tensor:
+    states: list[Tensor] = []
+    hook = decoder_of(model).register_forward_hook(lambda decoder, args, output: states.append(output[0][0]))
+    with hook, hardware.autocast():
+        model.eval()(**inputs.to(hardware.device), use_cache=False)
+    return states[0]
 
 
 @torch.no_grad()
-def _logits_for_image(model: Any, hardware: Hardware, processor: Processor) -> Tensor:
-    def run() -> Tensor:
-        with hardware.autocast():
-            logits: Tensor = model.eval()(**_image_probe(processor).to(hardware.device), use_cache=False).logits
-        return logits[0, -len(SECOND) :]
-
-    return _refusing_failure(model, run)
+def _check_image(policy: Policy, ids: list[int], expected: Tensor) -> None:
+    row = build_row([Segment(ids, [], [sample_image()])], policy.hardware.device)
+    tokens = policy.tokens_of(row)
+    if not _is_close(policy.hidden_states(tokens, policy.mixer_for(row, tokens)), expected, policy.hardware):
+        raise ValueError("it reads them in a way that rlcli does not reproduce")
 
 
-@torch.no_grad()
-def _check_images(policy: Policy, processor: Processor, stock_logits: Tensor) -> None:
-    def run() -> Tensor:
-        ids = _image_probe(processor)["input_ids"][0].tolist()
-        row = build_row([Segment(ids, [], [sample_image()])], policy.hardware.device)
-        tokens = policy.tokens_of(row)
-        hidden = policy.hidden_states(tokens, policy.mixer_for(row, tokens))
-        with policy.hardware.autocast():
-            logits = policy.head.logits(hidden[-len(SECOND) :])
-        if not _is_close(logits, stock_logits, policy.hardware):
-            raise ValueError("it reads them in a way that rlcli does not reproduce")
-        return logits
-
-    _refusing_failure(policy.causal_lm, run)
-
-
-def _refusing_failure(model: Any, run: Callable[[], Tensor]) -> Tensor:
+@contextmanager
+def _refusing_images(model: Any) -> Iterator[None]:
     try:
-        return run()
+        yield
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Models fail in their own ways.

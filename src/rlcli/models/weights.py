@@ -37,6 +37,8 @@ def has_plain_adapter(model: Any, max_rank: int) -> bool:
     # For most models vLLM would load an adapter of the vision tower, and then not apply it.
     if any(parameter.requires_grad for parameter in tower_parameters(model.get_base_model())):
         return False
+    if any(map(_is_half_applied, model.modules())):
+        return False
     return all(
         isinstance(module, LoraLayer)
         and isinstance(module.base_layer, nn.Linear | Conv1D)
@@ -45,6 +47,15 @@ def has_plain_adapter(model: Any, max_rank: int) -> bool:
         for module in model.modules()
         if isinstance(module, LoraLayer | ModulesToSaveWrapper)
     )
+
+
+def _is_half_applied(attention: nn.Module) -> bool:
+    """vLLM uses these layers' weights in two places, and their adapters in one. The sync's proof would not see it.
+
+    It decodes with copies of MLA's `kv_b_proj`. Where Gemma 4's values are its keys, it has a second `k_proj` for them.
+    """
+    has_no_values = getattr(attention, "v_proj", "") is None
+    return isinstance(getattr(attention, "k_proj" if has_no_values else "kv_b_proj", None), LoraLayer)
 
 
 class GatheredPolicy:
@@ -69,13 +80,13 @@ class GatheredPolicy:
 
     @torch.no_grad()
     def weights(
-        self, dtype: torch.dtype, merged: bool = True, without: str | None = None
+        self, dtype: torch.dtype, merged: bool = True, without: str | None = None, on_host: bool = False
     ) -> Generator[tuple[str, Tensor], None, None]:
         """Every weight, gathered one layer at a time, with the adapter merged into a copy or left out.
 
         A tied head is listed beside its embeddings. Without it vLLM reports success and keeps the old head.
         """
-        model, device = self.policy.causal_lm, self.policy.hardware.device
+        model, device = self.policy.causal_lm, "cpu" if on_host else self.policy.hardware.device
         wanted = ((name, tensor) for name, tensor in _weights(model, "", merged) if name != without)
         # By layer: transformers fuses some weights on loading, and unfusing all at once would double them.
         for _, layer in groupby(wanted, key=lambda item: re.findall(r"\.\d+\.", item[0])[:1]):

@@ -85,7 +85,7 @@ def _passing_gradients(work: Workload) -> int:
     model = work.model
     if not work.trains_base:
         return 0
-    largest = model.shape.vocabulary * model.shape.hidden
+    largest = model.largest
     if work.layout.processes > 1:  # FSDP reduces a whole unit at a time.
         largest = max(model.embeddings, model.block)
     return largest * (4 + work.width)

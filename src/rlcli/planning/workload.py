@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 
 from rlcli.config.code_paths import is_model_path
 from rlcli.config.specs import Layout, ModelSpec, RewardsSpec
-from rlcli.models.anatomy import linear_layers, tower_parameters
+from rlcli.models.anatomy import decoder_of, linear_layers, tower_parameters
 from rlcli.models.head import router_coefficient
 from rlcli.models.loading import skeleton
 from rlcli.models.lora import add_adapter
@@ -162,6 +162,8 @@ def measure_model(spec: ModelSpec, model_config: PreTrainedConfig, router_weight
     model = skeleton(spec, model_config)
     router_coefficient(model, router_weight)
     outer_layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer]
+    if (per_layer := getattr(decoder_of(model), "embed_tokens_per_layer", None)) is not None:  # Gemma 4's.
+        outer_layers.append(per_layer)
     in_towers = set(tower_parameters(model))
     matrices = [layer.weight for layer in linear_layers(model).values() if layer.weight not in in_towers]
     size = ModelSize(

@@ -93,7 +93,8 @@ class Exporter:
         )
         head_name = next(f"{name}.weight" for name, module in model.named_modules() if module is head)
         # In float32: bfloat16 would round away much of what reinforcement learning changes.
-        with closing(self.policy.weights(torch.float32, without=head_name if is_tied else None)) as weights:
+        without = head_name if is_tied else None
+        with closing(self.policy.weights(torch.float32, without=without, on_host=True)) as weights:
             save_shards(self._with_unloaded(weights), folder)
 
         config = copy.deepcopy(model.config)

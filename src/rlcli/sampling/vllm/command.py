@@ -91,6 +91,7 @@ class ModelTraits:
     is_multimodal: bool = False
     is_hybrid: bool = False
     scales_queries: bool = False  # By their positions, as Llama 4 does.
+    is_mistral: bool = False
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ class ServeCommand:
                 options["enable-prefix-caching"] = False
         if self.traits.scales_queries:  # vLLM would turn this off for contexts of up to 32K tokens.
             options["override-generation-config"] = '{"attn_temperature_tuning": true}'
+        if self.traits.is_mistral:  # vLLM would prefer the files in Mistral's own format, which have other names.
+            options |= {"config-format": "hf", "load-format": "hf", "tokenizer-mode": "hf"}
         if self.traits.is_multimodal:
             options |= self._image_options
         if not self.staged_model:
