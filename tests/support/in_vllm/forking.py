@@ -24,8 +24,7 @@ def stand_in(address, arguments):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [json.dumps([arguments, dict(os.environ)]).encode()], [1, 2])
-        connection.recv(1)
-    sys.exit(1)
+        sys.exit(ord(connection.recv(1) or b"\1"))
 
 
 def wait_for_commands(address):
@@ -78,7 +77,9 @@ def serve(connection):
 
     # The server and its stand-in end together, with all the server's workers.
     if server := os.fork():
-        select.select([connection, os.pidfd_open(server)], [], [])
+        ended, _, _ = select.select([connection, os.pidfd_open(server)], [], [])
+        if connection not in ended:
+            connection.send(bytes([os.WEXITSTATUS(os.wait()[1]) or 1]))
     else:
         try:
             importlib.import_module("vllm.entrypoints.cli.main").main()
