@@ -57,8 +57,9 @@ def tiny(architecture):
         ("llama", {"trl": {"beta": 0.1, "temperature": 0.7, "top_k": 5, "top_p": 0.9, "repetition_penalty": 1.1}}),
         ("qwen3", LORA | {"lora_dropout": 0.1, "gradient_checkpointing": True, "trl": {"beta": 0.1}}),
         ("qwen2", {"flash_attention": False, "objective": {"n_minibatches": 2}}),
-        ("gpt_oss", {}),
-        ("gpt_oss", {"flash_attention": False}),
+        # With LoRA, as the fake kernel for experts takes only bfloat16, and trained weights are in float32.
+        ("gpt_oss", LORA),
+        ("gpt_oss", LORA | {"flash_attention": False}),
         ("lfm2", {}),
         ("gemma2", {"bf16": False, "pad_to_multiple_of": 32, "trl": {"entropy_coef": 0.01}}),
     ],

@@ -89,6 +89,7 @@ def fake_cuda():
         # These would start the driver.
         mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
         mock.patch("torch.cuda.is_bf16_supported", lambda *_, **__: True),
+        mock.patch("torch.cuda.get_device_capability", lambda *_: (9, 0)),
         mock.patch("torch.accelerator.synchronize"),
         mock.patch("torch.manual_seed"),
     ]
