@@ -9,7 +9,7 @@ import torch
 from rlcli.commands.selftest import checks, numerics, runs
 from rlcli.commands.selftest.checks import CHECKS, Check, Machine, run_check
 from rlcli.commands.selftest.project import CheckFailed, Project
-from rlcli.models import attention
+from rlcli.models import kernels
 from rlcli.models.policy import Policy
 from rlcli.planning.plan import parse_gpus
 from rlcli.training.optimizer import Optimizer
@@ -59,8 +59,8 @@ def test_a_check_that_hangs_or_crashes_is_a_failure(monkeypatch, function, secon
 
 
 def test_a_kernel_that_ignores_the_window_fails(project, monkeypatch):
-    real = attention.causal_mask
-    monkeypatch.setattr(attention, "causal_mask", lambda queries, keys, _, *rest: real(queries, keys, None, *rest))
+    real = kernels.causal_mask
+    monkeypatch.setattr(kernels, "causal_mask", lambda queries, keys, _, *rest: real(queries, keys, None, *rest))
     with pytest.raises(CheckFailed, match="relative error"):
         numerics.check_attention(project)
 

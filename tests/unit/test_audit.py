@@ -195,13 +195,16 @@ def test_an_audit_that_cannot_tell_says_so(audited, rewards, cause):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("configs/examples/*.yaml")))
-def test_the_examples_rewards_have_no_trick_even_for_a_model_that_never_earns_them(project, tiny_model, name):
+def test_the_examples_rewards_have_no_trick_even_for_a_model_that_never_earns_them(
+    project, tiny_model, published_model, name
+):
     examples = shutil.copytree(ROOT / "configs/examples", project.folder / "examples")
     write_word_problems(examples / "openai/gsm8k")
     example, own = yaml.safe_load((examples / f"{name}.yaml").read_text()), project.config()
     keys = {"rl": example["rl"], "datasets": example["datasets"], "search_paths": [str(examples)]}
     keys |= {f"trl.{key}": value for key, value in example["trl"].items() if key.startswith("reward_")}
-    keys |= {"base_model": tiny_model(max_position_embeddings=2**16), "output_dir": own.output_dir}
+    model = published_model("idefics3") if "processor_kwargs" in example else tiny_model(max_position_embeddings=2**16)
+    keys |= {"base_model": model, "output_dir": own.output_dir}
     facts = project.pilot(keys, "--json", "--prompts", 8)
     assert (facts["exploits"], facts["audit_gaps"]) == ([], [])
 
