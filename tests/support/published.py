@@ -243,6 +243,11 @@ def save_published(folder, name, dtype=torch.float32, **text_settings):
         for weight in model.parameters():  # Gemma's projection and others start at zero, which would hide a fault.
             if weight.dim() > 1 and not weight.any():
                 weight.normal_(0, 0.1)
+        # Gemma 4 does not scale its attention scores. With norms of 1 they are so large that bfloat16 changes even
+        # transformers' own gradient by 40%, which would hide a fault.
+        for key, weight in model.named_parameters():
+            if name == "gemma4" and key.endswith("q_norm.weight"):
+                weight /= len(weight) ** 0.5
     model.to(dtype).save_pretrained(folder)
     if name == "gemma3":  # Its published files are older than the names that transformers now writes.
         weights = load_file(folder / "model.safetensors")

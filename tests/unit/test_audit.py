@@ -203,7 +203,8 @@ def test_the_examples_rewards_have_no_trick_even_for_a_model_that_never_earns_th
     example, own = yaml.safe_load((examples / f"{name}.yaml").read_text()), project.config()
     keys = {"rl": example["rl"], "datasets": example["datasets"], "search_paths": [str(examples)]}
     keys |= {f"trl.{key}": value for key, value in example["trl"].items() if key.startswith("reward_")}
-    model = published_model("idefics3") if "processor_kwargs" in example else tiny_model(max_position_embeddings=2**16)
+    has_images = "processor_kwargs" in example
+    model = published_model("idefics3") if has_images else tiny_model(max_position_embeddings=2**16)
     keys |= {"base_model": model, "output_dir": own.output_dir}
     facts = project.pilot(keys, "--json", "--prompts", 8)
     assert (facts["exploits"], facts["audit_gaps"]) == ([], [])

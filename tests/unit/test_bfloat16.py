@@ -21,6 +21,8 @@ from tests.support.batches import (
     weight_change,
 )
 from tests.support.plain import relative_error
+from tests.support.published import MODELS
+from tests.support.rounding import check_step_in_bfloat16
 from tests.support.runs import saved_weights
 from tests.support.tiny import make_tokenizer
 
@@ -45,6 +47,12 @@ def test_a_run_in_bfloat16_keeps_float32_weights_and_resumes_to_the_same_bits(pr
     assert {tensor.dtype for tensor in load_file(file).values()} == {torch.float32}
     gaps = [row["sampler/logprob_gap"] for row in project.read("metrics")]
     assert 1e-5 < max(gaps) < 0.02, "float32 would be closer, and a sampler on other weights further"
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("name", MODELS)
+def test_todays_models_give_the_update_of_a_plain_replay_in_float32(name, tuning, project, published_model):
+    check_step_in_bfloat16(project, published_model, name, tuning)
 
 
 def test_the_built_in_sampler_does_not_round_attention_scores(tiny_model):

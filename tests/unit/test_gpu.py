@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from rlcli.commands.selftest.checks import CHECKS, Machine, run_check
-from rlcli.commands.train import open_trainer
 from rlcli.data.renderer import CompletionDecoder
-from rlcli.models.anatomy import fused_experts
 from rlcli.models.hardware import Hardware
 from rlcli.models.kernels import sdpa_kernel
 from rlcli.models.recurrence import tree_scan
@@ -18,13 +16,12 @@ from tests.support.batches import (
     make_config,
     make_learner,
     make_sampler,
-    perturb,
     requests_for,
     weight_change,
 )
-from tests.support.plain import flat, load_plain, plain_logprobs, relative_error
+from tests.support.plain import load_plain, plain_logprobs, relative_error
 from tests.support.published import MODELS
-from tests.support.replay import PLAIN_STEP, Replay, load_published, weights_of, write_data
+from tests.support.rounding import CALM, LIMITS, check_step_in_bfloat16
 from tests.support.runs import saved_weights
 from tests.support.tiny import ARCHITECTURES, PACKED, make_tokenizer
 
@@ -34,9 +31,6 @@ pytestmark = [
 ]
 
 REWARDS = [[0, 1, 0.5, 3], [2, 0, 1, 1], [0, 0, 1, 0]]
-# Small weights, so that rounding seldom sends a token to another expert.
-CALM = {"initializer_range": 0.05}
-LIMITS = {torch.float32: 0.002, torch.bfloat16: 0.06}
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -69,26 +63,9 @@ def test_the_update_and_the_samples_are_those_of_a_cpu(name, dtype, tiny_model):
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 @pytest.mark.parametrize("name", MODELS)
 def test_todays_models_take_the_fast_path_and_give_the_update_of_a_plain_replay(name, tuning, project, published_model):
-    base, start = published_model(name, initializer_range=0.05), None
-    write_data(project, name)
-    keys = PLAIN_STEP | {"base_model": base} | (LORA if tuning == "lora" else {"freeze_mm_modules": False})
-    with open_trainer(project.config(keys)) as trainer:
-        kernels = trainer.learner.policy.kernels
-        assert kernels.attention is not sdpa_kernel
-        assert (kernels.scan is tree_scan) == name.startswith("qwen3_5")
-        if tuning == "lora":
-            perturb(trainer.learner.policy, size=0.02)
-            trainer.exporter.save_adapter(start := project.folder / "start")
-        trainer.run()
-
-    plain = load_published(base, start)
-    before, after = weights_of(plain), weights_of(load_published(base, project.output))
-    expected = Replay(base, project.folder).step(plain, project.read("rollouts"))
-    error = relative_error(flat(after[weight] - before[weight] for weight in before), flat(expected.values()))
-    print(f"{name} {tuning}: {error:.4f}")
-    # Rounding sends a few tokens to another expert.
-    assert error < (0.3 if fused_experts(plain) else LIMITS[torch.bfloat16])
-    assert project.read("metrics")[0]["sampler/logprob_gap"] < 0.03
+    kernels = check_step_in_bfloat16(project, published_model, name, tuning)
+    assert kernels.attention is not sdpa_kernel
+    assert (kernels.scan is tree_scan) == name.startswith("qwen3_5")
 
 
 @pytest.mark.parametrize("keys", [{}, LORA, LORA | {"adapter": "qlora"}], ids=["full", "lora", "qlora"])
