@@ -109,15 +109,15 @@ class Trainer:
         return self._save_in(self.checkpointer.output.folder)
 
     def _save_in(self, folder: Path) -> Path:
-        stream, kl_weight = self.stream.state(self.steps_done), self.learner.objective.beta
-        path = self.checkpointer.save(folder, self.steps_done, stream, kl_weight, self.reporter.last_good_checkpoints())
+        stream, controls = self.stream.state(self.steps_done), self.learner.controls
+        path = self.checkpointer.save(folder, self.steps_done, stream, controls, self.reporter.last_good_checkpoints())
         self._saved_at = time.monotonic()
         return path
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.sampler.make_room()
         self.checkpointer.load_tensors(checkpoint)
-        self.learner.resume_with_beta(checkpoint.beta)
+        self.learner.resume_with(checkpoint.controls)
         self.stream.restore(checkpoint.stream)
         self.steps_done = checkpoint.step
 

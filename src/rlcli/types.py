@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # Reward workers import this file, and start faster without n
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
 Observations = dict[str, list[float]]  # By name, values whose mean over a step becomes a metric.
+Likeliest = list[tuple[int, float]]  # The sampler's likeliest tokens at one place, with their log-probs.
 StopReason = Literal["stop", "length", "max_tool_calls"]  # `stop` is an end token or a stop string.
 
 
@@ -64,6 +65,7 @@ class Completion:
     stop_reason: StopReason
     policy_version: int = 0  # The steps that the sampler's weights had been trained for.
     candidates: list[list[int]] | None = None  # After top-k or top-p, the tokens that each log-prob is normalised over.
+    likeliest: list[Likeliest] | None = None
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,7 @@ class Sample:
     sampler_logprobs: "NDArray[Any]"  # NaN where the sampler gave none.
     needs_correction: "NDArray[Any]"  # Older weights sampled it, or the sampler's numerics are corrected for.
     candidates: list[list[int]] | None = None
+    likeliest: list[Likeliest] | None = None
 
 
 @dataclass(frozen=True)
@@ -195,3 +198,12 @@ class Minibatch:
 
     samples: list[Sample]
     episodes: int
+
+
+@dataclass(frozen=True)
+class Controls:
+    """Where the learner has steered the weights of its loss terms."""
+
+    beta: float | None
+    entropy_coef: float | None = None
+    is_entropy_low: bool = False

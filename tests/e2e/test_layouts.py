@@ -55,6 +55,11 @@ CONTROLS = {
     "gspo": STEPS | {"trl": {"importance_sampling_level": "sequence", "num_iterations": 2, "epsilon": 0.02}},
     "cispo": STEPS | {"trl": {"loss_type": "cispo", "num_iterations": 2, "epsilon_high": 1.05}},
     "sapo": STEPS | {"trl": {"loss_type": "sapo", "num_iterations": 2, "entropy_coef": 0.1}},
+    "high entropy": STEPS | {"trl": {"top_entropy_quantile": 0.4, "num_iterations": 2, "entropy_coef": 0.1}},
+    "steered entropy": STEPS | {"trl": {"use_adaptive_entropy": True, "entropy_target": 9, "num_iterations": 2}},
+    "vespo": {"learning_rate": 0.003, "trl": {"loss_type": "vespo", "num_iterations": 2}},
+    "dppo": STEPS | {"trl": {"loss_type": "dppo", "num_iterations": 2, "off_policy_mask_threshold": 0.05}},
+    "score centering": {"trl": {"loss_type": "score_centering"}},
     "padded": {"pad_to_multiple_of": 25},
 }
 CASES = EVERYWHERE | SPECIAL | {name: {"keys": keys} for name, keys in CONTROLS.items()} | {"hybrid": {"model": "lfm2"}}

@@ -16,7 +16,15 @@ from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.sharding import local
 from rlcli.parallel.world import World
 from rlcli.types import ModelInput, Turn
-from tests.support.batches import make_batch, make_config, make_learner, make_policy, perturb, weight_change
+from tests.support.batches import (
+    change_completion,
+    make_batch,
+    make_config,
+    make_learner,
+    make_policy,
+    perturb,
+    weight_change,
+)
 from tests.support.plain import flat
 
 REWARDS = [[(1, 0), (0, 10), (0, 3), (1, 1)], [(0, 2), (None, 1), (1, 7), (0, 0)], [(1, 1)] * 4]
@@ -45,6 +53,9 @@ def run_case(keys, processes, unmasked=None, dtype="float32", has_image=False):
     batch = make_batch(REWARDS, config)
     if has_image:  # In one group alone, so that some processes have none.
         show_image(batch.groups[0], config)
+    if config.trl.loss_type == "score_centering":
+        for episode in batch.episodes:
+            change_completion(episode, likeliest=[[(7, -0.5), (9, -5.0)]] * episode.sampled_length)
     for episode in batch.episodes[unmasked:] if unmasked is not None else []:
         episode.stop_reason = "length"
 

@@ -37,7 +37,9 @@ MISSING = [
 def trl_update(config, batch, weights, folder):
     """TRL's advantages, change in the weights and log, starting from rlcli's trained weights."""
     trl, rollouts = config.trl, batch.episodes
-    micro_batch = len(rollouts) if trl.loss_type == "bnpo" or trl.entropy_coef else 2
+    # TRL computes these over a micro-batch, and rlcli over the update.
+    is_by_micro_batch = trl.loss_type == "bnpo" or trl.entropy_coef or trl.top_entropy_quantile < 1
+    micro_batch = len(rollouts) if is_by_micro_batch or trl.use_adaptive_entropy else 2
 
     def fixed_rollouts(prompts, trainer):
         prompt_ids = [tokens_of(episode)[0] for episode in rollouts]
@@ -56,6 +58,8 @@ def trl_update(config, batch, weights, folder):
     shared = {"beta", "loss_type", "epsilon", "epsilon_high", "num_iterations", "temperature", "scale_rewards"}
     shared |= {"reward_weights", "mask_truncated_completions", "use_bias_correction_kl", "max_completion_length"}
     shared |= {"importance_sampling_level", "sapo_temperature_pos", "sapo_temperature_neg", "entropy_coef"}
+    shared |= {"delta", "top_entropy_quantile", "off_policy_mask_threshold", "use_adaptive_entropy", "entropy_target"}
+    shared |= {key for key in type(trl).model_fields if key.startswith(("vespo_", "entropy_coef_"))}
     arguments = GRPOConfig(
         output_dir=str(folder),
         multi_objective_aggregation="normalize_then_sum" if config.rl == "gdpo" else "sum_then_normalize",
@@ -150,12 +154,45 @@ def test_several_iterations_with_clipping(compare, corrected):
         {"loss_type": "grpo", "epsilon": 0.02},
         {"loss_type": "cispo", "epsilon_high": 1.05},
         {"loss_type": "cispo"},
+        {"loss_type": "luspo", "epsilon": 0.02},
         {"loss_type": "sapo", "sapo_temperature_pos": 3, "sapo_temperature_neg": 5},
     ],
     ids=lambda trl: trl["loss_type"],
 )
 def test_other_losses_and_sequence_ratios(compare, trl, level):
     compare(COMPLETE, trl | {"importance_sampling_level": level, "num_iterations": 3, "beta": 0.3}, learning_rate=0.03)
+
+
+THREE_UPDATES = {"num_iterations": 3, "beta": 0.1}
+
+
+def test_delta_caps_the_ratio_of_a_bad_completion(compare):
+    loose = THREE_UPDATES | {"epsilon": 5}
+    assert compare(COMPLETE, loose | {"delta": 1.1}, learning_rate=0.03)[0]["clip_ratio/region_mean"] > 0.05
+
+
+@pytest.mark.parametrize("shape", [{}, {"vespo_k_pos": 1, "vespo_lambda_pos": 0.5, "vespo_k_neg": 0.5}])
+def test_vespo(compare, shape):
+    metrics, _ = compare(COMPLETE, THREE_UPDATES | {"loss_type": "vespo"} | shape, learning_rate=0.003)
+    assert abs(metrics["vespo/weight"] - 1) > 0.05
+
+
+def test_the_off_policy_mask(compare):
+    metrics, _ = compare(COMPLETE, THREE_UPDATES | {"off_policy_mask_threshold": 0.1}, learning_rate=0.03)
+    assert 0.02 < metrics["policy/off_policy_tokens"] < 0.5
+
+
+@pytest.mark.parametrize("more", [{}, {"entropy_coef": 0.5, "mask_truncated_completions": True}, THREE_UPDATES])
+def test_only_the_tokens_of_highest_entropy_are_trained(compare, more):
+    compare(COMPLETE, {"top_entropy_quantile": 0.3} | more, learning_rate=0.03)
+
+
+@pytest.mark.parametrize(("target", "steered_to"), [(100, 0.7), (0.01, 0.05)])
+def test_the_entropy_bonus_is_steered(compare, target, steered_to):
+    trl = {"use_adaptive_entropy": True, "entropy_target": target, "entropy_coef": 0.3, "entropy_coef_delta": 0.15}
+    trl |= {"entropy_coef_min": 0.05, "entropy_coef_max": 0.7}
+    metrics, _ = compare(COMPLETE, THREE_UPDATES | trl, learning_rate=0.03)
+    assert metrics["entropy_coef"] == steered_to
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo"])

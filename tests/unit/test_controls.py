@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from rlcli.algorithm.loss import adapted_beta, cispo_loss, sapo_loss, sequence_ratio
+from rlcli.algorithm.controllers import adapted_beta
+from rlcli.algorithm.loss import cispo_loss, sapo_loss, sequence_ratio
 from rlcli.config.resolve import credit_spec
 from rlcli.rollout.credit import assign_advantages, cut_by_tokens
 from rlcli.types import Batch, Group, Task

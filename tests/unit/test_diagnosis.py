@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from typer.testing import CliRunner
 
 from rlcli.algorithm.advantages import ranked_differently, reward_shares
-from rlcli.algorithm.loss import adapted_beta
+from rlcli.algorithm.controllers import adapted_beta
 from rlcli.cli import app
 from rlcli.config.resolve import learner_spec, report_spec
 from rlcli.reporting.diagnosis import Diagnosis

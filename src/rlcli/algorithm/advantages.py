@@ -23,10 +23,19 @@ def weighted_total(rewards_PGK: Tensor, weights_K: Tensor) -> Tensor:
 def grpo_advantages(rewards_PGK: Tensor, weights_K: Tensor, scale: RewardScale) -> Tensor:
     """Sum the rewards, then normalise in the group (Shao et al., DeepSeekMath, arXiv 2402.03300)."""
     total_PG = weighted_total(rewards_PGK, weights_K)
-    centred_PG = centred(total_PG)
-    if scale != "none":
-        centred_PG = centred_PG / (sample_std(total_PG, dim=1 if scale == "group" else (0, 1)) + STD_FLOOR)
-    return centred_PG.nan_to_num(0.0)
+    return (centred(total_PG) / _divisor(total_PG, scale)).nan_to_num(0.0)
+
+
+def _divisor(total_PG: Tensor, scale: RewardScale) -> Tensor:
+    match scale:
+        case "group":
+            return sample_std(total_PG, dim=1) + STD_FLOOR
+        case "batch":
+            return sample_std(total_PG, dim=(0, 1)) + STD_FLOOR
+        case "mean":  # MaxRL (arXiv 2602.02710), under which a rare success counts for more.
+            return total_PG.nanmean(dim=1, keepdim=True) + STD_FLOOR
+        case "none":
+            return total_PG.new_ones(1, 1)
 
 
 def gdpo_scores(rewards_PGK: Tensor, weights_K: Tensor) -> Tensor:
@@ -76,8 +85,7 @@ def reward_shares(rewards_PGK: Tensor, weights_K: Tensor, is_gdpo: bool, scale: 
         terms_PGK = centred(rewards_PGK) / (sample_std(rewards_PGK, dim=1) + STD_FLOOR)
     else:  # In GRPO's sum a missing reward counts as 0, unless all are missing.
         terms_PGK = centred(rewards_PGK.nan_to_num(0.0).masked_fill(total_PG.isnan()[..., None], torch.nan))
-        if scale == "group":
-            terms_PGK = terms_PGK / (sample_std(total_PG, dim=1)[..., None] + STD_FLOOR)
+        terms_PGK = terms_PGK / _divisor(total_PG, scale)[..., None]
     sizes_K = (terms_PGK * weights_K).abs().nansum((0, 1))
     return sizes_K / sizes_K.sum()
 

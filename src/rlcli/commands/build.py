@@ -112,4 +112,5 @@ def _way_to_play(run: Run, loop: EventLoop, stack: ExitStack) -> Play:
     spec = resolve.tools_spec(run.config)
     toolbox = Toolbox(spec, run.tools)
     stack.callback(lambda: loop.run(toolbox.close()))
-    return ToolUse(run.decoder, toolbox, run.tool_format, spec.max_tool_calls, run.config.trl.max_completion_length)
+    limits = spec.max_tool_calls, spec.max_tool_calling_iterations, run.config.trl.max_completion_length
+    return ToolUse(run.decoder, toolbox, run.tool_format, *limits)

@@ -78,7 +78,7 @@ def connect(run: Run, devices: DevicePlan, output: Path, loop: EventLoop, stack:
             shares_gpus=devices.shares_gpus_with_vllm or sleeps,
             base_differs=run.model.is_quantised or _needs_staging(run.model, run.model_config, tokenizer),
             sleeps=sleeps,
-            corrects=bool(config.rollout.async_steps or config.trl.vllm_importance_sampling_correction),
+            corrects=bool(config.rollout.async_steps) or config.trl.uses_sampler_logprobs,
             versions_in_flight=spec.versions_in_flight,
             banned_ids=placeholder_ids(run.model_config),
             processor=run.renderer.processor,

@@ -5,9 +5,9 @@ from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from rlcli.config.fields import Section
 from rlcli.config.origin import dotted, key_path, without_indices
 from rlcli.config.schema import Config
-from rlcli.config.sections import Section
 from rlcli.config.yaml_file import KeyPath, parse_yaml
 from rlcli.system.errors import UserError
 

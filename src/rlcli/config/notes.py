@@ -7,11 +7,28 @@ from itertools import chain
 
 from rlcli.config.axolotl.templates import template_note
 from rlcli.config.schema import Config
+from rlcli.config.trl_section import TrlConfig
 
 log = logging.getLogger(__name__)
 
 # A backslash and a letter where a line break or a tab was meant, but not LaTeX's `\\neq`, `\\right` or `\\text`.
 _UNREAD_ESCAPE = re.compile(r"\\n(?!(?:abla|e|eg|eq|ewline|i|mid|oindent|ot|otin|u)\b)|\\[rt](?![a-z])")
+
+KEYS_OF_ONE_LOSS = {
+    "sapo": ["sapo_temperature_pos", "sapo_temperature_neg"],
+    "vespo": ["vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"],
+    "dppo": ["dppo_kl_coef"],
+    "score_centering": ["num_sampler_logprobs", "score_centering_min", "score_centering_max"],
+}
+_CLIP = ["epsilon", "epsilon_high", "delta"]
+_CORRECTION = [f"vllm_importance_sampling_{key}" for key in ("correction", "mode", "clip_min", "clip_max")]
+KEYS_THAT_A_LOSS_IGNORES = {
+    "sapo": _CLIP,
+    "cispo": ["epsilon", "delta"],
+    "vespo": [*_CLIP, "importance_sampling_level"],
+    "dppo": ["delta", "importance_sampling_level", *_CORRECTION],
+    "score_centering": [*_CLIP, "importance_sampling_level", *_CORRECTION],
+}
 
 
 def log_notes(config: Config, processes: int) -> None:
@@ -29,6 +46,7 @@ def doubtful_values(config: Config) -> Iterator[str]:
         yield "`learning_rate` is 0, so the weights will not change. Raise it, for example to 1e-6."
     if config.trl.top_k == 1:
         yield "`trl.top_k` is 1, so a group's completions are all the same and nothing is learned. Raise it, or use 0."
+    yield from _doubtful_loss(config.trl)
     texts = {f"rollout.stop[{index}]": stop for index, stop in enumerate(config.rollout.stop)}
     for key in ("datasets", "test_datasets"):
         for index, source in enumerate(getattr(config, key)):
@@ -39,6 +57,19 @@ def doubtful_values(config: Config) -> Iterator[str]:
                 f"`{key}` has `{escape[0]}` as a backslash and a letter. "
                 f'YAML reads an escape only in double quotes, as in "{escape[0]}".'
             )
+
+
+def _doubtful_loss(trl: TrlConfig) -> Iterator[str]:
+    if trl.loss_type == "luspo" and trl.importance_sampling_level != "sequence":
+        yield "`trl.loss_type`: `luspo` is meant for `trl.importance_sampling_level: sequence`. Set that too."
+    if trl.delta and trl.delta <= 1:
+        yield "`trl.delta` is at most 1, so it stops the gradient of every unchanged token. Raise it, for example to 4."
+    is_cut = trl.top_k > 0 or trl.top_p < 1 or trl.min_p > 0 or trl.repetition_penalty != 1
+    if trl.loss_type == "score_centering" and is_cut:
+        yield (
+            "`trl.loss_type`: `score_centering` takes its expectation over the whole vocabulary, from which top-k, "
+            "top-p, min-p and a repetition penalty do not sample. Remove those."
+        )
 
 
 def config_notes(config: Config, processes: int = 1) -> Iterator[str]:
@@ -101,6 +132,8 @@ def _overruled_keys(config: Config, processes: int) -> Iterator[tuple[str, list[
         yield "without evaluation data", ["eval_steps", "evals_per_epoch", "trl.num_generations_eval"]
     elif config.eval_steps:
         yield "beside `eval_steps`", ["evals_per_epoch"]
+    if config.bf16 is False:
+        yield "without `bf16`", ["trl.cast_lm_head_to_fp32"]
     if not config.image_size:
         yield "without `image_size`", ["image_resize_algorithm"]
     if not trl.log_completions:
@@ -111,15 +144,16 @@ def _idle_in_loss(config: Config) -> Iterator[tuple[str, list[str]]]:
     trl = config.trl
     if config.is_gdpo:
         yield "under GDPO", ["trl.scale_rewards"]
-    if trl.loss_type == "sapo":
-        yield "under `sapo`", ["trl.epsilon", "trl.epsilon_high"]
-    else:
-        yield "except under `sapo`", ["trl.sapo_temperature_pos", "trl.sapo_temperature_neg"]
-    if trl.loss_type == "cispo":
-        yield "under `cispo`", ["trl.epsilon"]
+    for loss, keys in KEYS_OF_ONE_LOSS.items():
+        if trl.loss_type != loss:
+            yield f"except under `{loss}`", [f"trl.{key}" for key in keys]
+    yield f"under `{trl.loss_type}`", [f"trl.{key}" for key in KEYS_THAT_A_LOSS_IGNORES.get(trl.loss_type, [])]
     if config.updates_per_step == 1:
-        bounds = [] if trl.loss_type in ("cispo", "sapo") else ["trl.epsilon", "trl.epsilon_high"]
+        bounds = [] if trl.loss_type in KEYS_THAT_A_LOSS_IGNORES else ["trl.epsilon", "trl.epsilon_high", "trl.delta"]
         yield "with one update per step, where the ratio is 1", [*bounds, "objective.early_stop_kl"]
+    if not trl.use_adaptive_entropy:
+        steering = ("entropy_target", "entropy_coef_delta", "entropy_coef_min", "entropy_coef_max")
+        yield "without `trl.use_adaptive_entropy`", [f"trl.{key}" for key in steering]
     if trl.beta == 0:
         yield "without `trl.beta`", ["trl.use_bias_correction_kl", "trl.sync_ref_model"]
     if not trl.sync_ref_model:
@@ -138,7 +172,7 @@ def _idle_in_rollouts(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield "as the lag of `rollout.async_steps` is always corrected", ["trl.vllm_importance_sampling_correction"]
     if not rollout.tools:
         limits = ("max_tool_calls", "tool_timeout", "max_tool_output", "tool_workers")
-        yield "without `rollout.tools`", [f"rollout.{key}" for key in limits]
+        yield "without `rollout.tools`", [*(f"rollout.{key}" for key in limits), "trl.max_tool_calling_iterations"]
     if not config.rewards.workers:
         yield "with `rewards.workers: 0`", ["rewards.timeout"]
 

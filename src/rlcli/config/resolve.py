@@ -9,6 +9,7 @@ from rlcli.config.code_paths import transform_path
 from rlcli.config.schema import Config
 from rlcli.config.sections import DatasetConfig
 from rlcli.config.specs import FunctionSpec
+from rlcli.config.trl_section import TrlConfig
 from rlcli.system.secrets import hide_in_data
 
 Spec = TypeVar("Spec")
@@ -27,6 +28,7 @@ def model_spec(config: Config) -> specs.ModelSpec:
     return _copy(
         specs.ModelSpec,
         config,
+        config.trl,
         name=config.base_model,
         source=config.locate(config.base_model),
         revision=config.revision_of_model,
@@ -85,11 +87,12 @@ def rewards_spec(config: Config) -> specs.RewardsSpec:
 
 def tools_spec(config: Config) -> specs.ToolsSpec:
     functions = _function_specs(config, "rollout.tools", config.rollout.tools)
-    return _copy(specs.ToolsSpec, config.rollout, functions=functions)
+    return _copy(specs.ToolsSpec, config.rollout, config.trl, functions=functions)
 
 
 def sampling_spec(config: Config) -> specs.SamplingSpec:
-    return _copy(specs.SamplingSpec, config.trl)
+    likeliest = config.trl.num_sampler_logprobs if config.trl.loss_type == "score_centering" else 0
+    return _copy(specs.SamplingSpec, config.trl, likeliest=likeliest)
 
 
 def server_spec(config: Config, model: specs.ModelSpec) -> specs.ServerSpec:
@@ -125,15 +128,24 @@ def credit_spec(config: Config) -> specs.CreditSpec:
     return _copy(specs.CreditSpec, config.objective, config.trl, is_gdpo=config.is_gdpo, corrects_every_token=corrects)
 
 
+def _loss_spec(trl: TrlConfig) -> specs.LossSpec:
+    return _copy(
+        specs.LossSpec,
+        trl,
+        adaptive_entropy=_copy(specs.AdaptiveEntropySpec, trl) if trl.use_adaptive_entropy else None,
+        correction_mode=trl.vllm_importance_sampling_mode,
+        correction_bounds=(trl.vllm_importance_sampling_clip_min, trl.vllm_importance_sampling_clip_max),
+    )
+
+
 def learner_spec(config: Config, pack_length: int) -> specs.LearnerSpec:
     trl, adaptive = config.trl, config.objective.adaptive_kl
-    bounds = trl.vllm_importance_sampling_clip_min, trl.vllm_importance_sampling_clip_max
     return _copy(
         specs.LearnerSpec,
         config,
         trl,
         config.objective,
-        loss=_copy(specs.LossSpec, trl, correction_mode=trl.vllm_importance_sampling_mode, correction_bounds=bounds),
+        loss=_loss_spec(trl),
         pack_length=pack_length,
         adaptive_kl=(adaptive.target, adaptive.horizon) if adaptive else None,
         ref_model_sync_steps=trl.ref_model_sync_steps if trl.sync_ref_model else None,

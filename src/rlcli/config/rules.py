@@ -48,6 +48,13 @@ def broken_rules(config: Config) -> Iterator[str]:
         yield "`chat_template_jinja` and `chat_template` name different templates. Keep one."
     if config.objective.adaptive_kl and not trl.beta:
         yield "`objective.adaptive_kl` multiplies `trl.beta`, which is 0. Give that a starting value, such as 0.1."
+    if trl.use_adaptive_entropy and trl.entropy_coef_min > trl.entropy_coef_max:
+        yield "`trl.entropy_coef_min` is above `trl.entropy_coef_max`. Swap them."
+    if trl.loss_type == "vespo" and trl.vllm_importance_sampling_mode.startswith("sequence"):
+        yield (
+            "`trl.vllm_importance_sampling_mode`: `vespo` multiplies the ratios of a completion's tokens itself. "
+            "Use `token_truncate` or `token_mask`."
+        )
     if config.rollout.async_steps and trl.vllm_enable_sleep_mode and trl.use_vllm is not False:
         yield (
             "`trl.vllm_enable_sleep_mode` stops vLLM while the trainer works, but `rollout.async_steps` needs it then. "

@@ -5,28 +5,30 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from rlcli.config.origin import Origin
-from rlcli.config.sections import (
+from rlcli.config.fields import (
     Count,
-    DatasetConfig,
-    FsdpConfig,
     Label,
     NonNegative,
-    ObjectiveConfig,
     Positive,
+    Section,
+    Share,
+    Text,
+    Texts,
+    Whole,
+)
+from rlcli.config.origin import Origin
+from rlcli.config.sections import (
+    DatasetConfig,
+    FsdpConfig,
+    ObjectiveConfig,
     RayConfig,
     RewardsConfig,
     RolloutConfig,
-    Section,
-    Share,
     SpecialTokens,
-    Text,
-    Texts,
-    TrlConfig,
     VllmConfig,
-    Whole,
 )
 from rlcli.config.specs import OptimizerName, ResizeAlgorithm, SearchPath
+from rlcli.config.trl_section import TrlConfig
 
 ImageSide = Annotated[Count, Field(le=8000)]
 LrScheduler = Literal[

@@ -2,45 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from rlcli.config.specs import CorrectionMode, LossType, RewardScale
-
-
-def _refuse_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {str(value).lower()}")
-    return value
-
-
-def listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Number = Annotated[float, BeforeValidator(_refuse_boolean)]
-Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-Count = Annotated[Integer, Field(ge=1)]
-Whole = Annotated[Integer, Field(ge=0)]
-Port = Annotated[Count, Field(le=65535)]
-Text = Annotated[str, Field(min_length=1)]
-Label = Annotated[str, Field(coerce_numbers_to_str=True)]
-Texts = Annotated[list[Text], BeforeValidator(listed)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {key: value for key, value in data.items() if value is not None}
-        return data
+from rlcli.config.fields import Count, Label, PathAlone, Port, Positive, Section, Share, Text, Texts, Whole, listed
 
 
 class DatasetConfig(Section):
@@ -64,139 +28,11 @@ class DatasetConfig(Section):
     """A system message for every prompt that has none."""
 
 
-class _PathAlone(Section):
-    @model_validator(mode="before")
-    @classmethod
-    def _as_mapping(cls, data: Any) -> Any:
-        return {"path": data} if isinstance(data, str) else data
-
-
-class RewardConfig(_PathAlone):
-    path: Text
-    """`module.function`, `file.py:function`, or a reward model's Hub id or folder."""
-    name: Text | None = None
-    """The name in logs. Unset: the function's own."""
-    kwargs: dict[str, Any] | None = None
-    """Arguments for a factory or class that makes the reward, or further arguments for the reward itself."""
-
-
-class ToolConfig(_PathAlone):
+class ToolConfig(PathAlone):
     path: Text
     """`module.function` or `file.py:function`, or the built-in `rlcli.tools.python`."""
     kwargs: dict[str, Any] | None = None
     """Arguments for a factory that returns the tool."""
-
-
-class TrlConfig(Section):
-    reward_funcs: Annotated[list[RewardConfig], BeforeValidator(listed), Field(min_length=1)]
-    """The rewards: each a path, or a mapping with `path`, `name` and `kwargs`."""
-    reward_weights: list[Number] | None = None
-    """One weight per reward. Unset: all 1."""
-    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None = None
-    """GRPO's or GDPO's way to combine rewards. Unset: as `rl` says."""
-    scale_rewards: RewardScale = "group"
-    """Whose standard deviation divides GRPO's advantages. `true` is `group`, `false` is `none`."""
-
-    num_generations: Integer = 8
-    """Completions per prompt, at least 2."""
-    num_generations_eval: Count | None = None
-    """Completions per prompt in evaluation. Unset: `num_generations`."""
-    generation_batch_size: Count | None = None
-    """Completions per step: another way to give `prompts_per_step`."""
-    max_completion_length: Count = 512
-    """The most tokens in a completion."""
-    temperature: Positive = 1.0
-    """The temperature of sampling, and of every log-probability."""
-    top_p: Annotated[Share, Field(gt=0)] = 1.0
-    """Sample from the likeliest tokens that make up this much probability."""
-    top_k: Annotated[Integer, Field(ge=-1)] = 0
-    """Sample from this many likeliest tokens. 0 or -1: all."""
-    min_p: Share = 0.0
-    """Leave out tokens less likely than this share of the likeliest one."""
-    repetition_penalty: Positive = 1.0
-    """Above 1, discourages tokens that the prompt or the completion already has."""
-    chat_template_kwargs: dict[str, Any] = {}
-    """Variables for the chat template, such as `enable_thinking: false`."""
-
-    use_vllm: bool | None = None
-    """Generate with vLLM. Unset: if vLLM and a GPU are both present, and it fits."""
-    vllm_mode: Literal["server", "colocate"] | None = None
-    """`colocate` puts the server on the trainer's GPUs. Otherwise it gets those that no trainer uses, if any."""
-    vllm_enable_sleep_mode: bool | None = None
-    """On a shared GPU, the server frees its memory during the update. Unset: unless there is room for both."""
-    vllm_server_host: Text | None = None
-    """The machine of a server to use. If it is this one and no server is there, rlcli starts one."""
-    vllm_server_port: Port | None = None
-    """That server's port. Unset: `vllm.port`, else a free port here or 8000 elsewhere."""
-    vllm_server_timeout: Positive = 240
-    """Seconds to wait for a server that shows no progress."""
-    vllm_importance_sampling_correction: bool = True
-    """Weight tokens by the ratio of the trainer's probability to vLLM's."""
-    vllm_importance_sampling_mode: CorrectionMode = "token_truncate"
-    """Whether that ratio is per token or per completion, and is clamped or zeroed beyond its bounds."""
-    vllm_importance_sampling_clip_min: Share | None = None
-    """The ratio's lower bound."""
-    vllm_importance_sampling_clip_max: Annotated[Number, Field(ge=1)] = 3.0
-    """The ratio's upper bound."""
-
-    loss_type: LossType = "dapo"
-    """The loss of a token, and how tokens are weighted."""
-    beta: NonNegative = 0.0
-    """The weight of the KL term. At 0 there is no reference model."""
-    use_bias_correction_kl: bool = True
-    """Multiply the KL term by the policy ratio."""
-    sync_ref_model: bool = False
-    """Move the reference towards the policy now and then."""
-    ref_model_mixup_alpha: Share = 0.9
-    """The policy's share in the new reference."""
-    ref_model_sync_steps: Count = 64
-    """Steps between those moves."""
-    epsilon: NonNegative = 0.2
-    """The ratio is clipped below 1 - `epsilon`."""
-    epsilon_high: NonNegative | None = None
-    """The ratio is clipped above 1 + this. Unset: `epsilon`. Under `cispo` it is the cap itself, by default 5."""
-    importance_sampling_level: Literal["token", "sequence"] = "token"
-    """`sequence` gives all tokens of a completion the geometric mean of their ratios, as in GSPO."""
-    sapo_temperature_pos: Positive = 1.0
-    """The sharpness of `sapo`'s gate for positive advantages."""
-    sapo_temperature_neg: Positive = 1.05
-    """The same for the others."""
-    entropy_coef: NonNegative = 0.0
-    """The weight of a bonus for the mean entropy of trained tokens."""
-    router_aux_loss_coef: NonNegative | None = None
-    """The weight of a mixture of experts' load-balancing loss. Unset: the model's own."""
-    num_iterations: Count = 1
-    """Updates made from each step's rollouts."""
-    mask_truncated_completions: bool = False
-    """Leave completions that reach the length limit out of the loss."""
-
-    log_completions: bool = False
-    """Print completions after each step."""
-    num_completions_to_print: Whole | None = None
-    """How many `log_completions` prints. Unset: all."""
-
-    @field_validator("scale_rewards", mode="before")
-    @classmethod
-    def _boolean_scale(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            return "group" if value else "none"
-        return value
-
-    @field_validator("num_generations")
-    @classmethod
-    def _groups_need_two(cls, value: int) -> int:
-        if value < 2:
-            raise ValueError("must be at least 2, because a completion is judged against the others in its group")
-        return value
-
-    @property
-    def upper_epsilon(self) -> float:
-        default = 5.0 if self.loss_type == "cispo" else self.epsilon
-        return default if self.epsilon_high is None else self.epsilon_high
-
-    @property
-    def weights(self) -> list[float]:
-        return self.reward_weights or [1.0] * len(self.reward_funcs)
 
 
 class VllmConfig(Section):

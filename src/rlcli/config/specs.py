@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
+LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo", "dppo", "score_centering"]
+Loss = LossType | Literal["supervised"]  # The last is the warm start's.
 CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
-RewardScale = Literal["group", "batch", "none"]
+RewardScale = Literal["group", "batch", "none", "mean"]
 ResizeAlgorithm = Literal["bilinear", "bicubic", "lanczos"]
 OptimizerName = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"]
 
@@ -120,6 +121,7 @@ class ModelSpec:
     sharding: ShardingSpec
     images: ImageSpec
     freeze_mm_modules: bool
+    cast_lm_head_to_fp32: bool = False
     most_images: int | None = None  # In one prompt. None until the data has been read.
     is_frozen: bool = False  # Without an adapter, its weights are then held in the compute type.
 
@@ -168,6 +170,7 @@ class RewardsSpec:
 class ToolsSpec:
     functions: list[FunctionSpec]
     max_tool_calls: int
+    max_tool_calling_iterations: int | None
     max_tool_output: int
     tool_timeout: float
     tool_workers: int
@@ -181,6 +184,7 @@ class SamplingSpec:
     top_k: int
     min_p: float
     repetition_penalty: float
+    likeliest: int = 0  # At each place, so many of the likeliest tokens are reported with their log-probs.
 
 
 @dataclass(frozen=True)
@@ -224,27 +228,51 @@ class CreditSpec:
     discount: float
     adv_norm: bool
     n_minibatches: int
-    loss_type: LossType
+    loss_type: Loss
     max_completion_length: int
     mask_truncated_completions: bool
     corrects_every_token: bool  # Otherwise only the tokens from older weights get an importance ratio.
 
 
 @dataclass(frozen=True)
+class AdaptiveEntropySpec:
+    entropy_target: float
+    entropy_coef_delta: float
+    entropy_coef_min: float
+    entropy_coef_max: float
+
+
+@dataclass(frozen=True)
 class LossSpec:
-    loss_type: LossType
+    loss_type: Loss
     temperature: float
     epsilon: float
     upper_epsilon: float
+    delta: float | None
     importance_sampling_level: Literal["token", "sequence"]
     sapo_temperature_pos: float
     sapo_temperature_neg: float
+    vespo_k_pos: float
+    vespo_lambda_pos: float
+    vespo_k_neg: float
+    vespo_lambda_neg: float
+    dppo_kl_coef: float
+    score_centering_min: float
+    score_centering_max: float
+    off_policy_mask_threshold: float | None
+    top_entropy_quantile: float
     beta: float
     use_bias_correction_kl: bool
     entropy_coef: float
+    adaptive_entropy: AdaptiveEntropySpec | None
     router_aux_loss_coef: float | None
     correction_mode: CorrectionMode
     correction_bounds: tuple[float | None, float]
+
+    @property
+    def has_own_correction(self) -> bool:
+        """Its ratio is to the sampler's probability, so it takes no second ratio for that."""
+        return self.loss_type in ("dppo", "score_centering")
 
 
 @dataclass(frozen=True)

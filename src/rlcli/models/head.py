@@ -23,6 +23,7 @@ class TokenScores(NamedTuple):
     entropy: Tensor
     candidate_logprobs: Tensor  # Normalised over the tokens that top-k or top-p left, like the sampler's. No gradient.
     router_loss: Tensor | None = None
+    likeliest_logprobs: Tensor | None = None  # Of the row's `likeliest`.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,12 @@ class Head:
         return soft_cap(logits if self.scale == 1 else logits * self.scale, self.softcap)
 
     def score(
-        self, hidden: Tensor, targets: Tensor, temperature: float, candidates: Tensor | None = None
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        temperature: float,
+        candidates: Tensor | None = None,
+        likeliest: Tensor | None = None,
     ) -> TokenScores:
         """Log-probs of the targets, without ever holding the logits of the whole vocabulary."""
         layer, weight = self.layer, self.layer.weight
@@ -58,11 +64,12 @@ class Head:
                 weight = weight + self.layer.get_delta_weight(adapter)
         chunk = CPU_VOCABULARY_CHUNK if hidden.is_cpu else GPU_VOCABULARY_CHUNK
         arguments = hidden, weight, self.layer.bias, targets, temperature, chunk, self.softcap, self.scale
-        logprobs, entropy, *_ = ChunkedLogProbFunction.apply(*arguments, ("entropy",))
-        if candidates is None:
-            return TokenScores(logprobs, entropy, logprobs.detach())
-        with torch.no_grad():
-            return TokenScores(logprobs, entropy, ChunkedLogProbFunction.apply(*arguments, (), candidates)[0])
+        logprobs, entropy, *_, of_likeliest = ChunkedLogProbFunction.apply(*arguments, ("entropy",), None, likeliest)
+        among_candidates = logprobs.detach()
+        if candidates is not None:
+            with torch.no_grad():
+                among_candidates = ChunkedLogProbFunction.apply(*arguments, (), candidates)[0]
+        return TokenScores(logprobs, entropy, among_candidates, likeliest_logprobs=of_likeliest)
 
 
 def router_coefficient(model: Any, asked: float | None) -> float:

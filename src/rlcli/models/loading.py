@@ -155,6 +155,7 @@ def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world
     if spec.gradient_checkpointing:
         _enable_checkpointing(model)
     policy = Policy(make_trainable(model, spec), hardware, kernels, world, processor)
+    policy.has_float32_head = spec.cast_lm_head_to_fp32
     place(policy, stored_dtype, spec.sharding)
     return policy
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Policy(nn.Module):
         self.kernels = kernels
         self.world = world or World()
         self.head = Head.of(self.causal_lm)
+        self.has_float32_head = False
         self.vision = Vision(self.causal_lm, processor, hardware) if processor else None
         self.longest_short_input = longest_short_input(self.causal_lm.config)
         self.eval()
@@ -86,7 +88,7 @@ class Policy(nn.Module):
             routed_tokens = row.real_length - part.start
         else:
             output = self.run_decoder(tokens, self.mixer_for(row, tokens), with_router_loss)
-            scores = self._score(output[0][0], row.predictors, row.targets, temperature, row.candidates)
+            scores = self._score(output[0][0], row, temperature)
             routed_tokens = row.real_length
         if with_router_loss:
             scores = scores._replace(router_loss=router_loss(self.causal_lm, output.router_logits, routed_tokens))
@@ -94,22 +96,24 @@ class Policy(nn.Module):
             scores = scores._replace(logprobs=scores.logprobs + self.vision.unused_weights())
         return scores
 
-    def _score(
-        self, hidden: Tensor, predictors: Tensor, targets: Tensor, temperature: float, candidates: Tensor | None
-    ) -> TokenScores:
+    def _score(self, hidden: Tensor, row: Row, temperature: float) -> TokenScores:
         # A prompt's last token predicts the first token of each completion. With `hidden[...]`, CPU threads would sum
         # those gradients in any order, and a resumed run would not be bit-identical.
-        predicting = hidden.index_select(0, predictors)
-        with self.hardware.autocast():
-            return self.head.score(predicting, targets, temperature, candidates)
+        predicting = hidden.index_select(0, row.predictors)
+        hardware = self.hardware
+        if self.has_float32_head:
+            predicting, hardware = predicting.float(), replace(hardware, dtype=torch.float32)
+        with hardware.autocast():
+            return self.head.score(predicting, row.targets, temperature, row.candidates, row.likeliest)
 
     def _score_slice(self, hidden: Tensor, row: Row, part: RowSlice, temperature: float) -> TokenScores:
         places = row.predictors - part.start
         is_ours = (places >= 0) & (places < part.size)
-        candidates = None if row.candidates is None else row.candidates[is_ours]
-        scores = self._score(hidden, places[is_ours], row.targets[is_ours], temperature, candidates)
-        logprobs, entropy, candidate_logprobs = (part.combine(values, is_ours) for values in scores[:3])
-        return TokenScores(logprobs, entropy, candidate_logprobs)
+        by_target = {name: getattr(row, name) for name in ("targets", "candidates", "likeliest")}
+        ours = {name: values[is_ours] for name, values in by_target.items() if values is not None}
+        scores = self._score(hidden, replace(row, predictors=places[is_ours], **ours), temperature)
+        given = {name: values for name, values in scores._asdict().items() if values is not None}
+        return TokenScores(**{name: part.combine(values, is_ours) for name, values in given.items()})
 
     @torch.no_grad()
     def scores(self, row: Row, temperature: float) -> TokenScores:

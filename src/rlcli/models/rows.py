@@ -45,6 +45,7 @@ class Row:
     prompts: list[PlacedPrompt]
     parents: list[int]  # For each sequence, the one that it goes on from, or -1.
     candidates: Tensor | None = None  # For each target, the tokens that it was drawn from, filled up with -1.
+    likeliest: Tensor | None = None  # For each target, other tokens to score in its place, filled up likewise.
 
     def in_chunks(self, size: int) -> tuple[Sequences, Tensor]:
         """The sequences and their keys, cut at every multiple of `size` positions, which no token sees across."""

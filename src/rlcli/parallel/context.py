@@ -56,8 +56,8 @@ class RowSlice:
         return by_rank.flatten(0, 1)[: self.length]
 
     def combine(self, values: Tensor, is_ours: Tensor) -> Tensor:
-        """All ranks' values in one vector. The gradient flows back to ours alone, so the ranks' gradients add up."""
-        ours = values.new_zeros(len(is_ours)).masked_scatter(is_ours, values)
+        """All ranks' values in one tensor. The gradient flows back to ours alone, so the ranks' gradients add up."""
+        ours = values.new_zeros(len(is_ours), *values.shape[1:]).index_put((is_ours,), values)
         total = ours.detach().clone()
         dist.all_reduce(total, group=self.group)
         return total + (ours - ours.detach())

@@ -6,7 +6,7 @@ The formulas are in `algorithm/advantages.py`. Advantages are over a whole step,
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,10 @@ from torch import Tensor
 from rlcli.algorithm import advantages as formulas
 from rlcli.algorithm.loss import token_weights
 from rlcli.config.specs import CreditSpec
-from rlcli.types import Batch, Episode, Group, Metrics, Minibatch, Sample
+from rlcli.system.errors import UserError
+from rlcli.types import Batch, Completion, Episode, Group, Metrics, Minibatch, Sample
+
+T = TypeVar("T")
 
 
 def assign_advantages(groups: Sequence[Group], spec: CreditSpec) -> None:
@@ -38,7 +41,19 @@ def _advantages(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
     rewards_PGK, weights_K = _reward_table(groups), torch.tensor(spec.weights, dtype=torch.float64)
     if spec.is_gdpo:
         return formulas.gdpo_advantages(rewards_PGK, weights_K)
+    if spec.scale_rewards == "mean":
+        _refuse_negative_totals(groups, formulas.weighted_total(rewards_PGK, weights_K))
     return formulas.grpo_advantages(rewards_PGK, weights_K, spec.scale_rewards)
+
+
+def _refuse_negative_totals(groups: Sequence[Group], total_PG: Tensor) -> None:
+    """A negative mean would turn every advantage of its group around."""
+    for group, totals in zip(groups, total_PG.nan_to_num(0.0), strict=True):
+        if totals.min() < 0:
+            raise UserError(
+                f"`trl.scale_rewards`: `mean` needs rewards that are never negative, but a completion for "
+                f"{group.task.origin} has a total of {totals.min():g}. Shift the rewards, or use `group`."
+            )
 
 
 def _reward_table(groups: Sequence[Group]) -> Tensor:
@@ -108,10 +123,6 @@ def _samples(
         own_advantages, advantages = np.split(advantages, [is_sampled.sum()])
         logprobs = np.concatenate([turn.logprobs or [math.nan] * len(turn.ids) for turn in completions])
         versions = np.repeat([turn.policy_version for turn in completions], [len(turn.ids) for turn in completions])
-        candidates = None
-        if any(turn.candidates for turn in completions):
-            sampled = (tokens for turn in completions for tokens in turn.candidates or [[]] * len(turn.ids))
-            candidates = [next(sampled) if flag else [] for flag in is_sampled]
         yield Sample(
             prompt=sequence.prompt,
             ids=sequence.ids,
@@ -121,8 +132,19 @@ def _samples(
             advantages=_spread(own_advantages, is_sampled, 0.0),
             sampler_logprobs=_spread(logprobs, is_sampled, math.nan),
             needs_correction=_spread((versions < steps_done) | spec.corrects_every_token, is_sampled, 0.0).astype(bool),
-            candidates=candidates,
+            candidates=_lists_in_place(completions, [turn.candidates for turn in completions], is_sampled),
+            likeliest=_lists_in_place(completions, [turn.likeliest for turn in completions], is_sampled),
         )
+
+
+def _lists_in_place(
+    completions: list[Completion], by_turn: list[list[list[T]] | None], is_sampled: NDArray[Any]
+) -> list[list[T]] | None:
+    """As `_spread`, for a list that the sampler gives with each token."""
+    if not any(by_turn):
+        return None
+    sampled = (item for turn, own in zip(completions, by_turn, strict=True) for item in own or [[]] * len(turn.ids))
+    return [next(sampled) if flag else [] for flag in is_sampled]
 
 
 def _spread(values: NDArray[Any] | float, is_sampled: NDArray[Any], elsewhere: float) -> NDArray[np.float32]:

@@ -34,6 +34,7 @@ class ToolUse:
     toolbox: Toolbox
     format: ToolFormat
     max_calls: int
+    max_rounds: int | None  # Turns whose calls are run.
     max_length: int  # Of all that follows the prompt.
 
     async def __call__(self, first: Request, generate: Generate) -> Episode:
@@ -50,7 +51,7 @@ class ToolUse:
             calls = [call["function"] for call in messages[-1].get("tool_calls") or []]
             if not calls or completion.stop_reason == "length":
                 break
-            if len(results) >= self.max_calls:
+            if len(results) >= self.max_calls or len(episode.turns) - 1 == self.max_rounds:
                 episode.stop_reason = "max_tool_calls"
                 break
 

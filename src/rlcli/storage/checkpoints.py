@@ -21,6 +21,7 @@ from rlcli.storage.ownership import apply_umask, set_aside
 from rlcli.storage.stored_groups import from_format_1
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError, UserError, first_line
+from rlcli.types import Controls
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Checkpoint:
     has_optimizer: bool
     started_at: datetime  # A chat template that writes the date gets this one for the whole run.
     stream: dict[str, Any]
-    beta: float | None
+    controls: Controls
     input_fingerprints: dict[str, str]  # Of code and weights. Older checkpoints have none.
 
     def has_state_of(self, optimizer: str) -> bool:
@@ -76,7 +77,9 @@ class Checkpointer:
     started_at: datetime
     input_fingerprints: dict[str, str]
 
-    def save(self, folder: Path, step: int, stream: dict[str, Any], beta: float, protected: Collection[Path]) -> Path:
+    def save(
+        self, folder: Path, step: int, stream: dict[str, Any], controls: Controls, protected: Collection[Path]
+    ) -> Path:
         """The checkpoint is written under a hidden name, and renamed once all of it is on the disk."""
         path, started_at = folder / f"checkpoint-{step}", self.started_at.isoformat()
         if is_own(path, started_at):
@@ -91,6 +94,12 @@ class Checkpointer:
             "started_at": started_at,
             "input_fingerprints": self.input_fingerprints,
         }
+        loop = {
+            "stream": stream,
+            "beta": controls.beta,
+            "entropy_coef": controls.entropy_coef,
+            "is_entropy_low": controls.is_entropy_low,
+        }
         with interrupts.deferred():
             try:
                 shutil.rmtree(draft, ignore_errors=True)  # An attempt that failed may have left it.
@@ -99,7 +108,7 @@ class Checkpointer:
                     raise OSError(failure)
                 if self.exporter.has_adapter:  # So that peft and `lora_model_dir` can load the checkpoint too.
                     self.exporter.save_adapter(draft)
-                (draft / LOOP_FILE).write_text(json.dumps({"stream": stream, "beta": beta}, default=str))
+                (draft / LOOP_FILE).write_text(json.dumps(loop, default=str))
                 _publish(draft, path, progress)
             except (OSError, SafetensorError) as error:
                 free = shutil.disk_usage(folder).free
@@ -198,7 +207,8 @@ def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
         stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
     fields = {name: progress[name] for name in ("step", "config", "data_fingerprint", "has_optimizer")}
     fields["input_fingerprints"] = progress.get("input_fingerprints", {})
-    return Checkpoint(path, state["format"], **fields, started_at=started_at, stream=stream, beta=loop["beta"])
+    controls = Controls(loop["beta"], loop.get("entropy_coef"), loop.get("is_entropy_low", False))
+    return Checkpoint(path, state["format"], **fields, started_at=started_at, stream=stream, controls=controls)
 
 
 def report_changes(checkpoint: Checkpoint, settings: dict[str, Any], data_fingerprint: str) -> None:

@@ -37,6 +37,7 @@ def _episode_record(episode: Episode, is_scored: bool, secrets: Secrets) -> Reco
             "stop_reason": turn.completion.stop_reason,
             "policy_version": turn.completion.policy_version,
             "candidates": turn.completion.candidates,
+            "likeliest": turn.completion.likeliest,
         }
         for turn in episode.turns
     ]
@@ -56,7 +57,7 @@ def restore_group(group: Group, record: Record) -> Group:
 
     def turn(stored: Record) -> Turn:
         values = (stored[key] for key in ("ids", "logprobs", "stop_reason", "policy_version", "candidates"))
-        return Turn(ModelInput(stored["context"], group.task.images), Completion(*values))
+        return Turn(ModelInput(stored["context"], group.task.images), Completion(*values, stored.get("likeliest")))
 
     named = ("stop_reason", "text", "messages", "observations", "rewards", "extra")
     episodes = [

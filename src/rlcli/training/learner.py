@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlcli.algorithm.loss import adapted_beta
+from rlcli.algorithm.controllers import adapted_beta
 from rlcli.config.specs import LearnerSpec
 from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.head import router_coefficient
@@ -20,11 +21,11 @@ from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
 from rlcli.system.seeds import Purpose, derive_seed
-from rlcli.training.objective import Objective
+from rlcli.training.objective import Objective, TokenCounts
 from rlcli.training.optimizer import Optimizer
 from rlcli.training.packing import MicroBatch, Piece, fullest_pack, make_micro_batch, pack_pieces
 from rlcli.training.reference import Reference
-from rlcli.types import Metrics, Minibatch, Sample
+from rlcli.types import Controls, Metrics, Minibatch, Sample
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +64,13 @@ class Learner:
         products = fast_products(self.policy.hardware, Shape.of(self.policy.causal_lm.config).hidden)
         with naming_lack_of_memory("updating the weights", LESS_MEMORY), products:
             updates = self._prepare(minibatches)
-            with self.policy.learning():
-                for update in updates * spec.num_iterations:
-                    parts = [self._backward(batch, update) for batch in update.micro_batches]
-                    losses.append(torch.stack(parts).sum().item())
-                    if (norm := self._apply_gradients(update, step)) is not None:
-                        norms.append(norm)
+            for update in updates * spec.num_iterations:
+                counts = TokenCounts(update.trained_tokens, self._mark_high_entropy(update))
+                with self.policy.learning():
+                    parts = [self._backward(batch, update, counts) for batch in update.micro_batches]
+                losses.append(torch.stack(parts).sum().item())
+                if (norm := self._apply_gradients(update, step)) is not None:
+                    norms.append(norm)
         if self.reference and spec.ref_model_sync_steps and step % spec.ref_model_sync_steps == 0:
             self.reference.move_towards_policy(spec.ref_model_mixup_alpha)
 
@@ -81,17 +83,35 @@ class Learner:
             "kl": None,
             "entropy": None,
         }
+        if spec.loss.adaptive_entropy:
+            metrics["entropy_coef"] = self.objective.entropy.coefficient
         return metrics | self.objective.tally.end_step()
 
-    def _backward(self, batch: MicroBatch, update: _Update) -> Tensor:
+    def _backward(self, batch: MicroBatch, update: _Update, counts: TokenCounts) -> Tensor:
         scores = self.policy(batch.row, self._temperature, bool(self.objective.router_coefficient))
         if batch.old_logprobs is None:  # The weights have not changed yet in this step.
             batch.old_logprobs = scores.logprobs.detach()
             if not self._has_dropout:
                 self.objective.correct_for_sampler(batch, scores, update.needs_correction)
-        loss = self.objective.loss(batch, scores, update.trained_tokens)
+        self.objective.measure_drift(batch, scores)
+        loss = self.objective.loss(batch, scores, counts)
         loss.backward()
         return loss.detach()
+
+    def _mark_high_entropy(self, update: _Update) -> int:
+        """Returns how many tokens are kept. The quantile is that of the whole update, so it takes a pass of its own."""
+        share = self._spec.loss.top_entropy_quantile
+        if share == 1:
+            return update.trained_tokens
+        entropies = [self.policy.scores(batch.row, self._temperature).entropy for batch in update.micro_batches]
+        ours = torch.cat([e[batch.weights > 0] for e, batch in zip(entropies, update.micro_batches, strict=True)])
+        everyones = np.concatenate(self._world.gather(ours.cpu().numpy())[:: self._world.layout.context])
+        if not len(everyones):
+            return 1
+        least = np.quantile(everyones, 1 - share, method="higher")
+        for batch, entropy in zip(update.micro_batches, entropies, strict=True):
+            batch.has_high_entropy = entropy >= float(least)
+        return int((everyones >= least).sum())
 
     def _apply_gradients(self, update: _Update, step: int) -> float | None:
         """Returns the gradient's norm, unless the update is skipped."""
@@ -107,6 +127,8 @@ class Learner:
         norm, kl = self.optimizer.apply_gradients(), means.get("policy/reference_kl")
         if spec.adaptive_kl and norm is not None and kl is not None:
             self.objective.beta = adapted_beta(self.objective.beta, kl, update.episodes, *spec.adaptive_kl)
+        if norm is not None and (entropy := means.get("policy/bonus_entropy")) is not None:
+            self.objective.entropy.observe(entropy)
         return norm
 
     def _prepare(self, minibatches: list[Minibatch]) -> list[_Update]:
@@ -130,7 +152,8 @@ class Learner:
 
     def _worth_running(self, samples: list[Sample]) -> list[Piece]:
         """The samples by prompt, less those that have no gradient. They still count in the others' weights."""
-        judges_every_token = self._spec.early_stop_kl or self._spec.early_stop_imp_ratio
+        spec = self._spec
+        judges_every_token = spec.early_stop_kl or spec.early_stop_imp_ratio or spec.loss.top_entropy_quantile < 1
         trained = (sample for sample in samples if sample.weights.any())
         pieces = [list(alike) for _, alike in groupby(trained, key=lambda sample: (sample.group, sample.prompt))]
         # Under LongRoPE a prompt has other keys before a long completion than before a short one.
@@ -147,7 +170,7 @@ class Learner:
         if self.reference:
             with self.reference.in_place_of_policy():
                 for batch in batches:
-                    row = replace(batch.row, candidates=None)
+                    row = replace(batch.row, candidates=None, likeliest=None)
                     batch.reference_logprobs = self.policy.logprobs(row, self._temperature)
 
     def _measure_policy(self, batches: list[MicroBatch], needs_correction: bool, is_first_update: bool) -> None:
@@ -155,7 +178,9 @@ class Learner:
         if is_first_update and not self._has_dropout:  # Its own forward pass gives both, in `_backward`.
             return
         # Dropout's noise is no sampler mismatch, so that is measured without. For the metric alone, one row will do.
-        if is_first_update and not needs_correction:
+        loss = self._spec.loss
+        uses_gap = needs_correction or loss.has_own_correction or loss.off_policy_mask_threshold is not None
+        if is_first_update and not uses_gap:
             batches = batches[:1]
         for batch in batches:
             scores = self.policy.scores(batch.row, self._temperature)
@@ -163,10 +188,18 @@ class Learner:
             if not is_first_update:
                 batch.old_logprobs = scores.logprobs
 
-    def resume_with_beta(self, beta: float | None) -> None:
-        """A checkpoint's weight of the KL term counts only if it is steered. Otherwise the config's does."""
-        if self._spec.adaptive_kl and beta:
-            self.objective.beta = beta
+    @property
+    def controls(self) -> Controls:
+        entropy = self.objective.entropy
+        return Controls(self.objective.beta, entropy.coefficient if entropy.spec else None, entropy.is_low)
+
+    def resume_with(self, controls: Controls) -> None:
+        """A checkpoint's weight of a term counts only if it is steered. Otherwise the config's does."""
+        if self._spec.adaptive_kl and controls.beta:
+            self.objective.beta = controls.beta
+        if self._spec.loss.adaptive_entropy and controls.entropy_coef is not None:
+            self.objective.entropy.coefficient = controls.entropy_coef
+            self.objective.entropy.is_low = controls.is_entropy_low
 
     def rehearse(self, longest_prompt: int, groups: int, group_size: int, completion_length: int) -> None:
         """Run the largest row that a step can have, now and not hours into the run. No weight changes."""

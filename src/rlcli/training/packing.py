@@ -114,11 +114,14 @@ class MicroBatch:
     weights: Tensor
     sampler_logprobs: Tensor
     needs_correction: Tensor
+    likeliest_logprobs: Tensor | None  # The sampler's, of the row's `likeliest`.
 
     # The learner fills these in, with the weights that the step began with.
     reference_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     correction: Tensor | float = 1.0  # The bounded importance ratio between the trainer and the sampler.
+    sampler_log_ratio: Tensor | float = 0.0  # The old log-probs less the sampler's, or 0 where it gave none.
+    has_high_entropy: Tensor | bool = True  # Under `top_entropy_quantile`, as of the update's start.
 
 
 def make_micro_batch(pack: Pack, device: torch.device, multiple_of: int | None = None) -> MicroBatch:
@@ -134,15 +137,29 @@ def make_micro_batch(pack: Pack, device: torch.device, multiple_of: int | None =
         values = np.concatenate(list(arrays))
         return torch.tensor(np.pad(values, (0, len(row.targets) - len(values)), constant_values=padding), device=device)
 
+    likeliest = likeliest_logprobs = None
+    if any(sample.likeliest for sample in samples):
+        likeliest, likeliest_logprobs = _likeliest(samples, row)
     return MicroBatch(
-        row=replace(row, candidates=_candidates(samples, row)),
+        row=replace(row, candidates=_candidates(samples, row), likeliest=likeliest),
         sample_of=joined(np.full(len(sample.ids), number) for number, sample in enumerate(samples)),
         is_sampled=joined(sample.is_sampled for sample in samples),
         advantages=joined(sample.advantages for sample in samples),
         weights=joined(sample.weights for sample in samples),
         sampler_logprobs=joined((sample.sampler_logprobs for sample in samples), padding=math.nan),
         needs_correction=joined(sample.needs_correction for sample in samples),
+        likeliest_logprobs=likeliest_logprobs,
     )
+
+
+def _likeliest(samples: list[Sample], row: Row) -> tuple[Tensor, Tensor]:
+    """The sampler's likeliest tokens for each target, and its log-probs of them."""
+    places = [pairs for sample in samples for pairs in sample.likeliest or [[]] * len(sample.ids)]
+    places += [[]] * (len(row.targets) - len(places))
+    width = max(map(len, places))
+    table = torch.tensor([[*pairs, *[(-1, -math.inf)] * (width - len(pairs))] for pairs in places])
+    tokens, logprobs = table.to(row.targets.device).unbind(-1)  # Float32 is exact for any vocabulary's ids.
+    return tokens.long(), logprobs
 
 
 def _candidates(samples: list[Sample], row: Row) -> Tensor | None:

@@ -17,6 +17,7 @@ RENAMED = {
     "dpo_beta": "trl.beta",
     "orpo_alpha": "trl.beta",
     "trl.reward_num_workers": "rewards.workers",
+    "trl.shuffle_dataset": "shuffle_merged_datasets",
     "trl.vllm_dtype": "vllm.dtype",
     "trl.vllm_enable_prefix_caching": "vllm.enable_prefix_caching",
     "trl.vllm_gpu_memory_utilization": "vllm.gpu_memory_utilization",
@@ -39,7 +40,7 @@ RENAMED = {
 CONVERTED = [
     *_keys("", "attn_implementation base_model_config cosine_min_lr_ratio deepspeed eval_strategy evaluation_strategy"),
     *_keys("", "fsdp load_in_4bit plugins use_ray"),
-    *_keys("trl", "async_prefetch prefetch_depth"),
+    *_keys("trl", "async_prefetch prefetch_depth score_centering"),
     "fsdp_config.sharding_strategy",
 ]
 
@@ -108,10 +109,9 @@ WITHOUT_EFFECT = [
     # How Axolotl's trainers and server move rollouts and weights, and the tuning of features that are refused.
     *_keys(
         "trl",
-        """entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target generation_kwargs.do_sample
-        generation_kwargs.include_stop_str_in_output log_multimodal replay_recompute_logps reroll_max_groups
-        skip_zero_advantage_batches streaming_min_groups streaming_partial_batch use_data_producer use_liger_loss
-        vllm_device vllm_lora_sync vllm_sync_interval""",
+        """generation_kwargs.do_sample generation_kwargs.include_stop_str_in_output log_multimodal
+        replay_recompute_logps reroll_max_groups skip_zero_advantage_batches streaming_min_groups
+        streaming_partial_batch use_data_producer use_liger_loss vllm_device vllm_lora_sync vllm_sync_interval""",
     ),
     *_keys("vllm", "device enable_reasoning reasoning_parser serve_module worker_extension_cls"),
 ]
@@ -151,7 +151,6 @@ REFUSED = {
             "trl.replay_buffer_size",
             "trl.reroll_start_fraction",
         ],
-        "Remove it": _keys("trl", "off_policy_mask_threshold use_adaptive_entropy"),
     }.items()
     for key in keys
 }
@@ -177,6 +176,8 @@ COUNTERPARTS = {
     "per_device_train_batch_size": "micro_batch_size",
     "lr_scheduler_type": "lr_scheduler",
     "optim": "optimizer",
+    "steps_per_generation": "objective.n_minibatches",
+    "vllm_server_base_url": "vllm.servers",
 }
 # Configs that once worked elsewhere still carry these, and Axolotl passes over them. So they are never taken for slips.
 LEFTOVERS = ("trl.vllm",)

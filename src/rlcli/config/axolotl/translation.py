@@ -50,7 +50,7 @@ def translate(data: Mapping[Any, Any], places: Mapping[KeyPath, str], folders: l
     for theirs, ours in RENAMED.items():
         if (value := draft.take(theirs)) is not None:
             draft.offer(ours, value, theirs)
-    for convert in (_fsdp, _deepspeed, _model, _optimizer, _evaluation, _async_rollouts, _plugins, _ray):
+    for convert in (_fsdp, _deepspeed, _model, _optimizer, _evaluation, _async_rollouts, _loss, _plugins, _ray):
         convert(draft)
     for key in _keys_without_effect(draft):
         if (value := draft.take(key)) is not None and "[" in key:
@@ -132,6 +132,11 @@ def _async_rollouts(draft: Draft) -> None:
         draft.offer("rollout.async_steps", depth or 1, "trl.prefetch_depth" if depth else "trl.async_prefetch")
     elif depth:
         draft.without_effect.append("trl.prefetch_depth")
+
+
+def _loss(draft: Draft) -> None:
+    if draft.take("trl.score_centering"):  # The switch of TRL's async trainer.
+        draft.offer("trl.loss_type", "score_centering", "trl.score_centering")
 
 
 def _plugins(draft: Draft) -> None:

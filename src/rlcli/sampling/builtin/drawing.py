@@ -10,6 +10,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from rlcli.config.specs import SamplingSpec
 from rlcli.sampling.protocol import Request
 from rlcli.system.errors import RunError
+from rlcli.types import Likeliest
 
 
 class TokenDrawer:
@@ -55,6 +56,11 @@ class TokenDrawer:
         if np.isnan(chosen).any():
             raise RunError("The model's logits are not finite. If it has diverged, lower `learning_rate`.")
         return tokens[:, 0].tolist(), chosen
+
+    def likeliest(self, logits: Tensor) -> list[Likeliest]:
+        """For each row of logits. These log-probs too are from before any cut or penalty."""
+        logprobs, tokens = (logits / self._spec.temperature).log_softmax(-1).topk(self._spec.likeliest)
+        return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), logprobs.tolist(), strict=True)]
 
     def _penalised(self, logits: Tensor, rows: Tensor) -> Tensor:
         """The repetition penalty of Keskar et al. (CTRL, arXiv 1909.05858)."""

@@ -30,7 +30,7 @@ from rlcli.system import interrupts
 from rlcli.system.errors import RunError
 from rlcli.system.event_loop import EventLoop
 from rlcli.system.seeds import Purpose, derive_seed
-from rlcli.types import Completion, Metrics
+from rlcli.types import Completion, Likeliest, Metrics
 
 Waiting = tuple[Request, asyncio.Future[Completion]]
 
@@ -168,7 +168,8 @@ class BatchSampler:
         for place, rest in zip(rests, self._in_waves(list(rests.values()), head, version), strict=True):
             ids = self._decoder.up_to_end(first[place].ids + rest.ids)
             logprobs = [*(first[place].logprobs or []), *(rest.logprobs or [])][: len(ids)]
-            completions[place] = Completion(ids, logprobs, self._decoder.stop_reason(ids), version)
+            likeliest = [*(first[place].likeliest or []), *(rest.likeliest or [])][: len(ids)] or None
+            completions[place] = Completion(ids, logprobs, self._decoder.stop_reason(ids), version, None, likeliest)
         return completions
 
     def _generate(self, wave: list[SharedPrompt], head: Head, version: int) -> list[Completion]:
@@ -182,13 +183,18 @@ class BatchSampler:
         active = list(range(len(requests)))
         ids: list[list[int]] = [[] for _ in active]
         logprobs: list[list[float]] = [[] for _ in active]
+        likeliest: list[list[Likeliest]] = [[] for _ in active]
 
         hidden = runner.prefill()
         for position in range(max(limits)):
-            drawn = drawer.draw(head.logits(hidden), active, position)
-            for index, token, logprob in zip(active, *drawn, strict=True):
+            logits = head.logits(hidden)
+            for index, token, logprob in zip(active, *drawer.draw(logits, active, position), strict=True):
                 ids[index].append(token)
                 logprobs[index].append(logprob)
+            if self._spec.likeliest:
+                for index, tokens in zip(active, drawer.likeliest(logits), strict=True):
+                    likeliest[index].append(tokens)
+            del logits  # Or two positions' logits would be held at once.
             kept = _close_gaps([position + 1 < limits[index] and not decoder.has_ended(ids[index]) for index in active])
             if not kept:
                 break
@@ -197,8 +203,10 @@ class BatchSampler:
                 active = [active[row] for row in kept]
             hidden = runner.step(torch.tensor([ids[index][-1] for index in active], device=hidden.device))
 
-        pairs = zip(ids, logprobs, strict=True)
-        return [Completion(tokens, values, decoder.stop_reason(tokens), version) for tokens, values in pairs]
+        return [
+            Completion(tokens, values, decoder.stop_reason(tokens), version, likeliest=others or None)
+            for tokens, values, others in zip(ids, logprobs, likeliest, strict=True)
+        ]
 
     def _waves(self, prompts: list[SharedPrompt]) -> Iterator[list[SharedPrompt]]:
         """As many prompts at a time as the cache has room for."""

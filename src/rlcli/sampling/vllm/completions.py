@@ -13,7 +13,7 @@ from rlcli.sampling.protocol import Request
 from rlcli.sampling.vllm.client import RequestRefused, ServerDown
 from rlcli.sampling.vllm.command import MAX_CANDIDATES
 from rlcli.sampling.vllm.connection import ServerFacts, ServerUse, by_token_id
-from rlcli.types import Completion
+from rlcli.types import Completion, Likeliest
 
 MAX_STOP_STRINGS = 4  # vLLM refuses more. We cut at the others afterwards.
 MINUS_INFINITY = -9999  # As vLLM writes it.
@@ -34,6 +34,8 @@ class CompletionFormat:
             if is_cut and use.corrects:
                 self._candidates_asked = int(min(self._top_k, MAX_CANDIDATES, facts.max_logprobs))
             self.has_logprobs = not is_cut or self._candidates_asked > 0
+        is_whole_vocabulary = self.has_logprobs and not self._candidates_asked
+        self._likeliest_asked = int(min(spec.likeliest, facts.max_logprobs)) if is_whole_vocabulary else 0
 
     @property
     def note(self) -> str | None:
@@ -42,6 +44,8 @@ class CompletionFormat:
                 "With these sampling settings vLLM reports log-probs of another distribution than the trainer's, so "
                 "the loss has no correction for sampler mismatch or lag. Every weight sync is still checked."
             )
+        if self._spec.likeliest and not self._likeliest_asked:
+            return "With these sampling settings vLLM reports cut log-probs, so `score_centering` subtracts nothing."
         if 0 < self._candidates_asked < self._top_k:
             return (
                 f"A token that was drawn from over {self._candidates_asked} candidates gets no correction for sampler "
@@ -65,7 +69,7 @@ class CompletionFormat:
             "stop": self._decoder.stops[:MAX_STOP_STRINGS],
             "logit_bias": self._biases or None,
             "skip_special_tokens": False,
-            "logprobs": self._candidates_asked,
+            "logprobs": self._candidates_asked or self._likeliest_asked,
             "return_tokens_as_token_ids": True,
             "return_token_ids": True,
         }
@@ -84,13 +88,19 @@ class CompletionFormat:
             ids = self._decoder.up_to_end(ids)
         if self._decoder.has_ended(ids):
             reason = "stop"
-        logprobs = candidates = None
+        logprobs = candidates = likeliest = None
         if self.has_logprobs:
             logprobs = choice["logprobs"]["token_logprobs"][: len(ids)]
             if self._candidates_asked:
                 candidates = list(map(_candidates, choice["logprobs"]["top_logprobs"][: len(ids)]))
                 logprobs = [value if tokens else math.nan for value, tokens in zip(logprobs, candidates, strict=True)]
-        return Completion(ids, logprobs, reason, version, candidates)
+        if self._likeliest_asked:
+            likeliest = list(map(self._likeliest, choice["logprobs"]["top_logprobs"][: len(ids)]))
+        return Completion(ids, logprobs, reason, version, candidates, likeliest)
+
+    def _likeliest(self, reported: dict[str, float]) -> Likeliest:
+        """vLLM adds the sampled token to them, with which the expectation would depend on the draw."""
+        return sorted(by_token_id(reported).items(), key=lambda pair: -pair[1])[: self._likeliest_asked]
 
 
 def _candidates(likeliest: dict[str, float]) -> list[int]:
