@@ -38,7 +38,7 @@ def race(settings, arguments, with_trl):
 
         def is_done():
             if len(seconds) >= arguments.first_check and len(seconds) % arguments.every == 0:
-                accuracies.append(batch_metrics(ours.stream.held_out_batch(0))["rewards/correctness/mean"])
+                accuracies.append(batch_metrics(ours.evaluation_after(ours.steps_done))["rewards/correctness/mean"])
             return accuracies[-1] >= arguments.target
 
         def after_trl_step(theirs):

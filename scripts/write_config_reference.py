@@ -24,8 +24,9 @@ def shown(value):
 
 
 def current_page():
-    # Sections have no description of their own, and `test_datasets` has the keys of `datasets`.
-    rows = [row(key, field) for key, field in all_keys() if field.description and not key.startswith("test_datasets.")]
+    # Sections have no description of their own. The other lists of datasets and of rewards have the same keys.
+    repeated = "test_datasets.", "warm_start.datasets.", "datasets.reward_funcs."
+    rows = [row(key, field) for key, field in all_keys() if field.description and not key.startswith(repeated)]
     return (
         PAGE.read_text().partition(MARKER)[0]
         + MARKER

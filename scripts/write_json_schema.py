@@ -25,7 +25,14 @@ BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exc
 OTHER_FORMS: dict[str, dict[str, Any]] = {
     **{
         key: {"enum": [0, -1]}
-        for key in ("max_steps", "eval_steps", "evals_per_epoch", "save_steps", "saves_per_epoch")
+        for key in (
+            "max_steps",
+            "early_stopping_patience",
+            "eval_steps",
+            "evals_per_epoch",
+            "save_steps",
+            "saves_per_epoch",
+        )
     },
     "scale_rewards": {"type": "boolean"},
     "adaptive_kl": {"type": "boolean"},
@@ -51,6 +58,8 @@ def json_schema() -> dict[str, Any]:
         section_name, _, name = key.rpartition(".")
         if section_name in sections:
             sections[section_name]["properties"].setdefault(name, {"description": meaning})
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["warm_start"]}, {"required": ["teacher"]}]
+    schema["required"] = ["base_model"]
     definitions["FsdpConfig"]["patternProperties"] = {"^fsdp_": {}}
     definitions["RewardConfig"]["type"] = definitions["ToolConfig"]["type"] = ["object", "string"]
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "title": "rlcli config"}

@@ -1,25 +1,31 @@
 """The training loop. `train_step` is one step of GRPO or GDPO, from top to bottom.
 
 The sampler, which is vLLM or the model itself, generates text. The stream hands it prompts and has its answers scored.
-The learner owns the weights. With several processes only the first runs this file, as `parallel/world.py` explains.
+The learner owns the weights. A warm start is the same loop, on a stream of examples.
+
+With several processes only the first runs this file, as `parallel/world.py` explains.
 """
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlcli.config.specs import CreditSpec, Schedule
 from rlcli.reporting.reporter import Reporter
 from rlcli.rollout.credit import assign_advantages, influence_metrics, make_minibatches
+from rlcli.rollout.examples import ExampleStream
 from rlcli.rollout.stream import Stream
+from rlcli.rollout.teacher import Teacher
 from rlcli.sampling.protocol import Sampler
-from rlcli.storage.checkpoints import Checkpoint, Checkpointer
+from rlcli.storage.checkpoints import Checkpoint, Checkpointer, open_checkpoint
 from rlcli.storage.claim import Claim
 from rlcli.storage.export import Exporter
 from rlcli.system import interrupts
 from rlcli.system.errors import first_line
 from rlcli.training.learner import Learner
+from rlcli.types import Batch
 
 log = logging.getLogger(__name__)
 
@@ -29,21 +35,26 @@ class Trainer:
     schedule: Schedule
     credit: CreditSpec
     sampler: Sampler
-    stream: Stream
+    stream: Stream | ExampleStream
     learner: Learner
     reporter: Reporter
     checkpointer: Checkpointer
     exporter: Exporter
     claim: Claim
+    evaluation_after: Callable[[int], Batch] | None  # So many steps. None without held-out data.
+    teacher: Teacher | None = None
     steps_done: int = 0
     _updates_done: int = 0  # By the finished steps. The optimiser counts more while a step is half applied.
     _saved_at: float = field(default_factory=time.monotonic)
+    _has_gone_back: bool = False  # The weights are now the best step's, and no longer the last one's.
 
     def run(self) -> None:
         try:
             while self.steps_done < self.schedule.steps:
                 if self.schedule.evaluates_after(self.steps_done):
                     self.evaluate()
+                if self.reporter.has_stalled:
+                    break
                 self.train_step()
                 is_overdue = self.schedule.is_save_overdue(time.monotonic() - self._saved_at)
                 if is_overdue or self.schedule.saves_after(self.steps_done):
@@ -59,8 +70,13 @@ class Trainer:
             raise
 
     def _finish(self) -> None:
+        if self.steps_done < self.schedule.steps and self.schedule.save_interval:  # It has stopped early.
+            self.save()
+        if self.reporter.keeps_best:
+            self.evaluate()
+            self._go_back_to(self.reporter.best_checkpoint())
         self.claim.check()
-        files = self.exporter.save()  # Before the last evaluation, whose failure must not cost the model.
+        files = self.exporter.save()  # Before the last evaluation if possible, whose failure must not cost the model.
         self.evaluate()
         self.claim.check()
         files += self.reporter.finish()
@@ -70,22 +86,27 @@ class Trainer:
         step, started = self.steps_done + 1, time.perf_counter()
 
         # 1. Sync. The sampler takes up the current weights. A vLLM server is then checked, so none is stale.
-        self.sampler.sync(version=self.steps_done)
+        if not self.credit.is_supervised:
+            self.sampler.sync(version=self.steps_done)
         synced = time.perf_counter()
 
         # 2. Groups. The model attempts each prompt several times, and the rewards score every attempt, or episode.
+        # In a warm start, a group is one episode that comes from the data.
         batch = self.stream.next_batch(self.steps_done)
-        batch.metrics |= self.sampler.metrics()
+        if not self.credit.is_supervised:
+            batch.metrics |= self.sampler.metrics()
+        batch.metrics |= {"time/sync": synced - started, "time/waiting": time.perf_counter() - started}
+        self.claim.check()  # The output folder is still ours.
+        self.sampler.make_room()  # A server on our GPUs sleeps from here on.
 
-        # 3. Credit. An episode's advantage says how much better it scored than the others of its group. Episodes
-        # then become samples, in which each token has that advantage and its share of the loss.
+        # 3. Credit. An episode's advantage says how much better it scored than the others of its group, and a teacher
+        # adds its view of each token. Episodes then become samples, in which each token has its share of the loss.
         assign_advantages(batch.groups, self.credit)
+        if self.teacher:
+            self.teacher.score(batch)
         minibatches = make_minibatches(batch, self.credit, self.steps_done)
         batch.metrics |= influence_metrics(batch, self.credit)  # How much each reward counted, for the logs.
-        batch.metrics |= {"time/sync": synced - started, "time/waiting": time.perf_counter() - started}
 
-        self.claim.check()  # The output folder is still ours.
-        self.sampler.make_room()  # A server on our GPUs sleeps through the update.
         with interrupts.deferred():  # Ctrl-C waits, so that the weights, the logs and the counters move together.
             # 4. Update. Tokens with a positive advantage become likelier, and the others less likely.
             # The loss is in training/objective.py.
@@ -98,11 +119,21 @@ class Trainer:
             self.reporter.step(step, batch, learning, seconds=time.perf_counter() - started)
 
     def evaluate(self) -> None:
-        if self.stream.held_out and not self.reporter.has_evaluated(self.steps_done):
-            self.sampler.sync(version=self.steps_done)
-            batch = self.stream.held_out_batch(self.steps_done)
+        if not self.evaluation_after or self._has_gone_back:
+            return
+        if not self.reporter.has_evaluated(self.steps_done):
+            batch = self.evaluation_after(self.steps_done)
             self.claim.check()
             self.reporter.evaluation(self.steps_done, batch)
+        if self.reporter.is_best(self.steps_done):
+            self.save()
+
+    def _go_back_to(self, best: Path | None) -> None:
+        if best and not self.reporter.is_best(self.steps_done):
+            checkpoint = open_checkpoint(best)
+            self.sampler.make_room()
+            self._has_gone_back = True
+            self.checkpointer.load_weights(checkpoint)
 
     def save(self) -> Path:
         self.claim.check()
@@ -110,7 +141,7 @@ class Trainer:
 
     def _save_in(self, folder: Path) -> Path:
         stream, controls = self.stream.state(self.steps_done), self.learner.controls
-        path = self.checkpointer.save(folder, self.steps_done, stream, controls, self.reporter.last_good_checkpoints())
+        path = self.checkpointer.save(folder, self.steps_done, stream, controls, self.reporter.wanted_checkpoints())
         self._saved_at = time.monotonic()
         return path
 
@@ -122,7 +153,7 @@ class Trainer:
         self.steps_done = checkpoint.step
 
     def _save_last_finished_step(self) -> None:
-        if self.steps_done == 0:
+        if self.steps_done == 0 or self._has_gone_back:
             return
         not_saved = f"Step {self.steps_done} could not be saved"
         if self.learner.optimizer.updates_begun != self._updates_done:
@@ -138,5 +169,5 @@ class Trainer:
             return
         flags = "--resume"
         if path.parent != self.checkpointer.output.folder:
-            flags += f" --output-dir {path.parent}"
+            flags += f" --output-dir {path.parent.parent if self.credit.is_supervised else path.parent}"
         log.info(f"Step {self.steps_done} is saved in {path}. To go on, run the same command with {flags}.")

@@ -4,14 +4,17 @@ Task --play--> Episode --score--> Group --credit--> Sample --learner--> new weig
 """
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # Reward workers import this file, and start faster without numpy.
     from numpy.typing import NDArray
 
 Message = dict[str, Any]
 Metrics = dict[str, float | None]
+OnStep = Callable[[dict[str, Any]], object]  # It gets each step's row of metrics.jsonl.
 Observations = dict[str, list[float]]  # By name, values whose mean over a step becomes a metric.
 Likeliest = list[tuple[int, float]]  # The sampler's likeliest tokens at one place, with their log-probs.
 StopReason = Literal["stop", "length", "max_tool_calls"]  # `stop` is an end token or a stop string.
@@ -36,9 +39,18 @@ class Task:
     prompt: str | list[Message]  # Before any chat template.
     columns: dict[str, Any] = field(default_factory=dict)
     origin: str = ""  # Its file and line, for messages.
-    dataset: str = ""  # The path of its entry in the config.
+    dataset: str = ""  # The label of its entry in the config.
     images: tuple[Image, ...] = ()
     template_inputs: dict[str, Any] = field(default_factory=dict)  # The row's own variables, such as `tools`.
+    answer: list[Message] = field(default_factory=list)  # How the row's own conversation goes on, for the warm start.
+    # Its dataset's weight for each of the run's rewards, or None for one that does not score it.
+    reward_weights: tuple[float | None, ...] = ()
+
+    def is_scored_by(self, reward: int) -> bool:
+        return not self.reward_weights or self.reward_weights[reward] is not None
+
+    def weights_or(self, usual: list[float]) -> list[float]:
+        return [weight or 0.0 for weight in self.reward_weights] or usual
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,22 @@ class ModelInput:
 
     def followed_by(self, ids: list[int]) -> "ModelInput":
         return replace(self, ids=self.ids + ids, unexpanded_ids=self.unexpanded_ids and self.unexpanded_ids + ids)
+
+
+class Continuation(NamedTuple):
+    """Tokens to score, after what the model has read before them."""
+
+    prompt: ModelInput
+    ids: list[int]
+
+    def known_part(self, vocabulary_size: int) -> list[int]:
+        """A model's head is often padded beyond its tokenizer, so it may sample an id that another model lacks."""
+        return list(takewhile(lambda token: token < vocabulary_size, self.ids))
+
+
+class ScoresTokens(Protocol):
+    def logprobs(self, continuations: list[Continuation], temperature: float) -> "list[NDArray[Any]]":
+        """Of each one's tokens. NaN where the model cannot tell."""
 
 
 @dataclass(frozen=True)
@@ -114,11 +142,12 @@ class Episode:
     messages: list[Message] | None = None  # The same as a conversation, if the model was offered tools.
     observations: Observations = field(default_factory=dict)
 
-    # Scoring fills these in, and credit the last.
+    # Scoring, credit and the teacher fill these in.
     rewards: dict[str, float | None] = field(default_factory=dict)
     total_reward: float | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # From a reward's `log_extra`.
     advantage: float = 0.0
+    teacher_logprobs: "list[NDArray[Any]] | None" = None  # For each of its sequences, of all that follows the prompt.
 
     @property
     def sampled_length(self) -> int:
@@ -166,6 +195,8 @@ class Batch:
     groups: list[Group]
     dropped: list[Group] = field(default_factory=list)  # Sampled, but left out for having no signal.
     metrics: Metrics = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)  # Of the datasets that get metrics of their own.
+    shares: dict[str, float] = field(default_factory=dict)  # In an evaluation, what each label counts for.
 
     @property
     def episodes(self) -> list[Episode]:
@@ -190,6 +221,7 @@ class Sample:
     needs_correction: "NDArray[Any]"  # Older weights sampled it, or the sampler's numerics are corrected for.
     candidates: list[list[int]] | None = None
     likeliest: list[Likeliest] | None = None
+    teacher_logprobs: "NDArray[Any] | None" = None  # NaN where the teacher gave none.
 
 
 @dataclass(frozen=True)

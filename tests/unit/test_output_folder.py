@@ -87,7 +87,7 @@ def test_no_file_of_the_users_is_ever_lost(finished, tmp_path_factory, files, ac
         assert not checkpoint_folders.numbered(folder)
         assert not names(folder) & {"adapter_config.json", "config.json", "metrics.jsonl", "report.html"}
     elif action == "resume":
-        run_folder.resume_run(output, {"max_steps": 5}, datetime.fromisoformat(started_at), step=1)
+        run_folder.resume_run(output, {"max_steps": 5}, datetime.fromisoformat(started_at), step=1, last_step=5)
     else:
         checkpoint_folders.prune(folder, started_at, keep=1, protected=[])
     assert theirs <= contents(folder)

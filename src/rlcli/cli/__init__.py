@@ -3,6 +3,7 @@
 import typer
 
 from rlcli.cli.arguments import ACCEPTS_CONFIG_FLAGS
+from rlcli.cli.chat import chat
 from rlcli.cli.evaluate import evaluate
 from rlcli.cli.init import init
 from rlcli.cli.merge_lora import merge_lora
@@ -19,6 +20,7 @@ app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(validate)
 app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(pilot)
 app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(train)
 app.command("eval", context_settings=ACCEPTS_CONFIG_FLAGS)(evaluate)
+app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(chat)
 app.command()(report)
 app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(merge_lora)
 app.command(context_settings=ACCEPTS_CONFIG_FLAGS)(vllm_serve)

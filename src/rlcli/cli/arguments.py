@@ -20,6 +20,11 @@ from rlcli.system.streams import surviving_lost_output
 ACCEPTS_CONFIG_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file.", show_default=False)]
+RunPath = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="The YAML file, or a run's folder.", show_default=False)
+]
+ModelOption = Annotated[str | None, typer.Option(help="A model, adapter or checkpoint. Default: the result.")]
+TemperatureOption = Annotated[float | None, typer.Option(min=0, help="0 takes the likeliest token.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -29,6 +34,15 @@ def config_from(path: Path, context: typer.Context, options: Mapping[str, Any] |
     config = load_config(path, overrides_from(path, context) | given)
     remember_keys(config.as_written())
     return config
+
+
+def run_from(path: Path, context: typer.Context) -> tuple[Config, str | None]:
+    """As `config_from`, for a path that may also be a run's folder, or a model within one."""
+    from rlcli.commands.results import config_or_run
+
+    config, model = config_or_run(path, overrides_from(path, context))
+    remember_keys(config.as_written())
+    return config, model
 
 
 def overrides_from(path: Path, context: typer.Context) -> dict[str, Any]:

@@ -1,34 +1,51 @@
-"""Build the parts that `train` and `eval` share: the model on every process, a sampler, the tools and the rewards."""
+"""Build the parts that `train` and `eval` share: the model on every process, a sampler, tools, rewards and teacher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rlcli.commands import servers
 from rlcli.commands.prepare import Run
+from rlcli.commands.teacher import CheckedTeacher, served_teacher
+from rlcli.commands.warm_start import warm_start_config
 from rlcli.config import resolve
 from rlcli.config.schedule import prompts_per_step
-from rlcli.config.specs import LearnerSpec, ModelSpec, OptimizerSpec, SamplingSpec, Schedule
+from rlcli.config.schema import Config
+from rlcli.config.specs import LearnerSpec, ModelSpec, OptimizerSpec, SamplingSpec, Schedule, StreamSpec
 from rlcli.data.renderer import CompletionDecoder
+from rlcli.data.task_set import TaskSet
+from rlcli.data.tool_formats import ToolFormat
 from rlcli.models.hardware import naming_lack_of_memory, select_hardware
 from rlcli.models.loading import load_policy
 from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.world import World
 from rlcli.planning.plan import DevicePlan
 from rlcli.rewards.scoring import Scorer
+from rlcli.rollout.evaluation import Evaluator
 from rlcli.rollout.play import Play, SingleTurn, ToolUse
-from rlcli.rollout.stream import GroupRunner
+from rlcli.rollout.runner import GroupRunner
+from rlcli.rollout.teacher import Teacher
 from rlcli.sampling.builtin.sampler import BatchSampler, BuiltinSampler
 from rlcli.sampling.protocol import Sampler
 from rlcli.sampling.vllm.sampler import SyncedServer, VllmSampler
 from rlcli.system.event_loop import EventLoop
-from rlcli.tools.toolbox import Toolbox
+from rlcli.tools.toolbox import Tool, Toolbox
 from rlcli.training.learner import Learner
+from rlcli.training.logprobs import TokenScorer
 from rlcli.training.optimizer import Optimizer
 from rlcli.training.tensor_store import TensorStore
 
 WrapSampler = Callable[[Sampler], Sampler]
+
+
+class StageSpec(NamedTuple):
+    """Of the warm start, or of RL."""
+
+    learner: LearnerSpec
+    optimizer: OptimizerSpec
+    schedule: Schedule
 
 
 @dataclass(frozen=True)
@@ -39,9 +56,17 @@ class EngineSpec:
     vocabulary_size: int
     sampling: SamplingSpec
     decoder: CompletionDecoder
-    wave_bytes: int | None
     folder: Path
-    training: tuple[LearnerSpec, OptimizerSpec, Schedule] | None
+    pack_length: int = 0
+    wave_bytes: int | None = None
+    rl: StageSpec | None = None
+    warm_start: StageSpec | None = None
+    teacher: CheckedTeacher | None = None
+
+
+class Stage(NamedTuple):
+    learner: Learner
+    tensors: TensorStore
 
 
 @dataclass(frozen=True)
@@ -50,29 +75,59 @@ class Engine:
 
     policy: GatheredPolicy
     batches: BatchSampler
-    tensors: TensorStore
-    learner: Learner | None
+    tensors: TensorStore  # Of the weights alone.
+    scorer: TokenScorer
+    teacher: TokenScorer | None
+    # Both stages train the one policy, each with an optimiser of its own.
+    warm_start: Stage | None
+    rl: Stage | None
 
 
 def build_engine(spec: EngineSpec, world: World) -> Engine:
     world.check_shared_folder(spec.folder)
-    learner = None
+    hardware = select_hardware(spec.model)
+
+    def stage(own: StageSpec) -> Stage:
+        learner = Learner(policy, Optimizer(policy, own.optimizer, own.schedule), own.learner)
+        return Stage(world.mirrored(learner), world.mirrored(TensorStore(policy, learner)))
+
     with naming_lack_of_memory("loading the model", "Use `adapter: lora` or `qlora`, or `fsdp_config` on more GPUs"):
-        policy = load_policy(spec.model, spec.vocabulary_size, select_hardware(spec.model), world)
-        if spec.training:
-            learner_spec, optimizer_spec, schedule = spec.training
-            learner = Learner(policy, Optimizer(policy, optimizer_spec, schedule), learner_spec)
+        policy = load_policy(spec.model, spec.vocabulary_size, hardware, world)
+        warm_start = stage(spec.warm_start) if spec.warm_start else None
+        rl = stage(spec.rl) if spec.rl else None
+    teacher = None
+    if spec.teacher and spec.teacher.model:
+        with naming_lack_of_memory("loading the teacher", "Use `fsdp_config` on more GPUs, or `teacher.server`"):
+            model = load_policy(spec.teacher.model, spec.teacher.vocabulary_size, hardware, world)
+        teacher = world.mirrored(TokenScorer(model, spec.pack_length))
+    elif rl and rl.learner.first_weights:
+        teacher = world.mirrored(TokenScorer(policy, spec.pack_length, rl.learner.first_weights))
     return Engine(
         policy=world.mirrored(GatheredPolicy(policy)),
         batches=world.mirrored(BatchSampler(policy, spec.sampling, spec.decoder, spec.model.sharding, spec.wave_bytes)),
-        tensors=world.mirrored(TensorStore(policy, learner)),
-        learner=learner and world.mirrored(learner),
+        tensors=world.mirrored(TensorStore(policy, None)),
+        scorer=world.mirrored(TokenScorer(policy, spec.pack_length)),
+        teacher=teacher,
+        warm_start=warm_start,
+        rl=rl,
     )
+
+
+@dataclass(frozen=True)
+class Parts:
+    engine: Engine
+    sampler: Sampler
+    runner: GroupRunner
+    teacher: Teacher | None
+
+    def evaluator(self, run: Run, tasks: TaskSet, spec: StreamSpec) -> Evaluator:
+        players = self.sampler, self.runner, self.engine.scorer
+        return Evaluator(tasks, spec, *players, bool(run.rewards), self.teacher, run.held_out_examples)
 
 
 def start(
     run: Run, devices: DevicePlan, world: World, folder: Path, stack: ExitStack, wrap_sampler: WrapSampler | None = None
-) -> tuple[Engine, Sampler, GroupRunner]:
+) -> Parts:
     """vLLM starts first, as it measures its GPUs. Closing `stack` stops everything."""
     config, sampling = run.config, resolve.sampling_spec(run.config)
     groups_per_step = prompts_per_step(config, world.layout.data_parallel_size)
@@ -93,24 +148,45 @@ def start(
         sampler = VllmSampler(synced, loop, sampling.max_completion_length, groups_per_step)
     if wrap_sampler:
         sampler = wrap_sampler(sampler)
-    runner = GroupRunner(loop, run.renderer, sampler, _way_to_play(run, loop, stack), scorer)
+    play = way_to_play(config, run.decoder, run.tools, run.tool_format, loop, stack)
+    runner = GroupRunner(loop, run.renderer, sampler, play, scorer)
     stack.callback(loop.cancel_all)
-    return engine, sampler, runner
+    return Parts(engine, sampler, runner, _teacher(run, engine, loop))
 
 
 def _engine_spec(run: Run, devices: DevicePlan, folder: Path) -> EngineSpec:
-    config, training = run.config, None
-    if run.schedule:
-        training = resolve.learner_spec(config, devices.rows.pack_length), resolve.optimizer_spec(config), run.schedule
-    vocabulary_size, sampling = len(run.renderer.tokenizer), resolve.sampling_spec(config)
-    return EngineSpec(run.model, vocabulary_size, sampling, run.decoder, devices.wave_bytes, folder, training)
+    config, pack_length = run.config, devices.rows.pack_length
+    rl = warm_start = None
+    if run.warm_start:
+        own = warm_start_config(config)
+        learner = resolve.supervised_learner_spec(own, pack_length)
+        warm_start = StageSpec(learner, resolve.optimizer_spec(own), run.warm_start.schedule)
+    if run.schedule and run.schedule.steps:
+        rl = StageSpec(resolve.learner_spec(config, pack_length), resolve.optimizer_spec(config), run.schedule)
+    text = len(run.renderer.tokenizer), resolve.sampling_spec(config), run.decoder
+    return EngineSpec(run.model, *text, folder, pack_length, devices.wave_bytes, rl, warm_start, run.teacher)
 
 
-def _way_to_play(run: Run, loop: EventLoop, stack: ExitStack) -> Play:
-    if run.tool_format is None:
-        return SingleTurn(run.decoder)
-    spec = resolve.tools_spec(run.config)
-    toolbox = Toolbox(spec, run.tools)
+def _teacher(run: Run, engine: Engine, loop: EventLoop) -> Teacher | None:
+    config = run.config
+    if not (run.teacher and config.teacher):
+        return None
+    model = engine.teacher or served_teacher(config, run.renderer.tokenizer, loop)
+    return Teacher(model, run.renderer, config.teacher.context_field, config.trl.temperature)
+
+
+def way_to_play(
+    config: Config,
+    decoder: CompletionDecoder,
+    tools: Sequence[Tool],
+    tool_format: ToolFormat | None,
+    loop: EventLoop,
+    stack: ExitStack,
+) -> Play:
+    if tool_format is None:
+        return SingleTurn(decoder)
+    spec = resolve.tools_spec(config)
+    toolbox = Toolbox(spec, tools)
     stack.callback(lambda: loop.run(toolbox.close()))
-    limits = spec.max_tool_calls, spec.max_tool_calling_iterations, run.config.trl.max_completion_length
-    return ToolUse(run.decoder, toolbox, run.tool_format, *limits)
+    limits = spec.max_tool_calls, spec.max_tool_calling_iterations, config.trl.max_completion_length
+    return ToolUse(decoder, toolbox, tool_format, *limits)

@@ -5,7 +5,7 @@ import logging
 from dataclasses import asdict
 
 from rlcli.config.keys import with_settings
-from rlcli.config.resolve import model_spec, server_spec
+from rlcli.config.resolve import model_spec, rewards_spec, server_spec
 from rlcli.config.schema import Config
 from rlcli.config.specs import Schedule
 from rlcli.models.lora import stored_lora
@@ -21,6 +21,8 @@ def with_sampler_chosen(config: Config, assumes_vllm: bool = False) -> Config:
     """`trl.use_vllm` stays unset only where vLLM is at hand. There the plan uses it if it fits."""
     if config.trl.use_vllm is not None:
         return config
+    if not config.has_rl and not (config.has_held_out_data and rewards_spec(config).functions):
+        return with_settings(config, {"trl.use_vllm": False})  # Nothing is sampled.
     is_at_hand = assumes_vllm or bool(visible_gpus() and find_executable(server_spec(config, model_spec(config))))
     if config.vllm.servers or (is_at_hand and config.vllm.max_model_len):
         return with_settings(config, {"trl.use_vllm": True})
@@ -57,23 +59,25 @@ def with_stored_targets(config: Config, checkpoint: Checkpoint) -> Config:
     return with_settings(config, {"lora_target_modules": sorted({*stored["target_modules"], *weights})})
 
 
-def as_used(config: Config, schedule: Schedule, devices: DevicePlan) -> Config:
+def as_used(config: Config, schedule: Schedule, warm_start: Schedule | None, devices: DevicePlan) -> Config:
     """The config with its defaults worked out, in a form that works from any folder.
 
     The server's place and memory stay as the user gave them, so that another machine gets a plan of its own.
     """
-    settings = {
+    settings: dict[str, object] = {
         "search_paths": [str(folder) for folder in config.folders],
         "prompts_per_step": schedule.prompts_per_step,
         "max_steps": schedule.steps,
-        "warmup_steps": schedule.warmup_steps,
-        "warmup_ratio": None,
         "pack_length": devices.rows.pack_length,
         "gradient_checkpointing": devices.rows.gradient_checkpointing,
-        "trl.reward_weights": config.trl.weights,
+        "trl.reward_weights": config.trl.weights or None,
         "trl.use_vllm": devices.uses_vllm,
         # Running the copy must not wipe or rewind the run that it came from.
         "overwrite_output_dir": False,
         "resume_from_checkpoint": None,
     }
+    if warm_start:  # Each of the two stages then works its warm-up out from its own steps.
+        settings["warm_start.max_steps"] = warm_start.steps
+    else:
+        settings |= {"warmup_steps": schedule.warmup_steps, "warmup_ratio": None}
     return with_settings(config, settings)

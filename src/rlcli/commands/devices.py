@@ -10,6 +10,7 @@ import psutil
 
 from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen
 from rlcli.commands.prepare import Run
+from rlcli.commands.teacher import measure_teacher, teacher_size
 from rlcli.config.keys import with_settings
 from rlcli.config.resolve import model_spec, rewards_spec, server_spec
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
@@ -42,13 +43,26 @@ SERVER_DTYPES = {"auto": None, "half": "float16", "float": "float32"}
 def plan_here(run: Run, world: World) -> DevicePlan:
     """The plan of a run that is about to start, for the GPUs of its first machine."""
     gpus = visible_gpus()
-    work = describe_run(run.config, run.model_size, world.layout, gpus, run.longest_prompt)
+    work = with_data_of(run, describe_run(run.config, run.model_size, world.layout, gpus))
     work = replace(on_this_machine(work, server_spec(run.config, run.model)), trainers=world.processes_per_node)
     if not run.trains:
         work = work.for_evaluation(run.model)
     plan = plan_or_refuse(work, gpus)
     check_host_memory(work, plan)
     return plan
+
+
+def with_data_of(run: Run, work: Workload) -> Workload:
+    """With the lengths that only the data tells, and the teacher that this command really loads."""
+    work = replace(work, prompt_length=run.longest_prompt, teacher=None)
+    if run.teacher:
+        work = replace(work, teacher_context=run.teacher.longest_prompt - run.longest_prompt)
+    if run.teacher and (model := run.teacher.model):
+        work = replace(work, teacher=measure_teacher(model))
+    if run.warm_start:
+        longest = int(run.warm_start.examples.lengths.max())
+        work = replace(work, examples=run.warm_start.schedule.prompts_per_step, example_length=longest)
+    return work
 
 
 def describe_run(
@@ -79,11 +93,13 @@ def describe_run(
         dtype="bfloat16" if is_bfloat16 else "float32",
         is_quantised=config.adapter == "qlora" or size.is_stored_in_four_bits,
         optimizer=config.optimizer,
-        has_reference=bool(trl.beta),
+        has_reference=bool(trl.beta) and config.has_rl,
         offloads=config.fsdp.offload_params and bool(gpus),
         reshards=config.fsdp.reshard_after_forward,
         uses_flash=bool(gpus) and is_bfloat16 and config.flash_attention is not False,
         reward_bytes=reward_model_bytes(rewards_spec(config)) * max(config.rewards.workers, 1) if gpus else 0,
+        teacher=teacher_size(config),
+        is_own_teacher=config.has_rl and config.teacher is not None and config.teacher.is_the_policy,
         choices=choices,
         running_server=RunningServer() if config.chooses_servers and trl.vllm_mode != "colocate" else None,
         colocates=trl.vllm_mode == "colocate",

@@ -1,83 +1,106 @@
 """`rlcli eval`: score a model, an adapter or a checkpoint on a config's evaluation set."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-from huggingface_hub import file_exists
+from rich.console import Console
 
 from rlcli.commands import build
 from rlcli.commands.devices import plan_here
+from rlcli.commands.named_model import model_named
 from rlcli.commands.prepare import Run, prepare
+from rlcli.commands.results import prompts_of_run, starting_checkpoint, trained_model
 from rlcli.config import resolve
 from rlcli.config.schema import Config
-from rlcli.config.specs import ModelSpec
 from rlcli.data.identity import RunPrompts
-from rlcli.models.lora import stored_lora
 from rlcli.parallel.world import World
-from rlcli.rollout.stream import GroupRunner
-from rlcli.storage.checkpoint_folders import STATE_FILE
-from rlcli.storage.checkpoints import Checkpoint, open_checkpoint
-from rlcli.system.errors import Problems, UserError, first_line
+from rlcli.reporting.display import without_library_bars
+from rlcli.reporting.metrics import batch_metrics, by_dataset, difference, summarise
+from rlcli.reporting.terminal import say
+from rlcli.system.errors import Problems, UserError
 from rlcli.system.scratch import clear_abandoned, scratch_folder
 from rlcli.types import Batch
 
-ADAPTER_FILE = "adapter_config.json"
+log = logging.getLogger(__name__)
+
+Results = dict[str, Any]
+
+
+def compare(config: Config, model: str | None, with_base: bool, pass_score: float, console: Console) -> Results:
+    """What `rlcli eval --json` prints. Without a `model`, it is the run's result."""
+    model = model or trained_model(config, "scored")
+    results: Results = {"pass_score": pass_score}
+    batches, run_prompts = {}, prompts_of_run(config, model)
+    for role, name in _models_to_score(config, model, with_base).items():
+        say(console, f"Scoring {name or config.base_model}")
+        with without_library_bars(console):
+            batches[role] = evaluate(config, name, run_prompts)
+        results[role] = {"name": name or config.base_model} | _scores(batches[role], pass_score)
+    results["trained_on"] = any(batch.metrics.get("trained_on") for batch in batches.values())
+    if len({tuple(group.task.origin for group in batch.groups) for batch in batches.values()}) > 1:
+        log.warning("The two models' tokenizers or limits keep different prompts, so they are not compared.")
+    elif len(batches) == 2:
+        results["difference"] = difference(batches["model"], batches["base"])
+    return results
+
+
+def _models_to_score(config: Config, model: str | None, with_base: bool) -> dict[str, str | None]:
+    """By role. `base` is the model that the run began from, and None stands for the config's `base_model`."""
+    checkpoint = starting_checkpoint(config)
+    start = str(checkpoint) if checkpoint else config.lora_model_dir
+    if model is None or model == (start or config.base_model):
+        return {"base": start}
+    if with_base and checkpoint and not checkpoint.exists():
+        log.warning(f"The run began from {checkpoint}, which is gone, so there is nothing to compare with.")
+        with_base = False
+    return {"model": model, "base": start} if with_base else {"model": model}
+
+
+def _scores(batch: Batch, pass_score: float) -> Results:
+    metrics = batch_metrics(batch)
+    scores = {
+        "prompts": metrics["groups"],
+        "samples": len(batch.groups[0].episodes) if batch.groups else 0,
+        "mean_length": metrics.get("completions/mean_length"),
+        "clipped_ratio": metrics.get("completions/clipped_ratio"),
+        "rewards": summarise(batch, pass_score),
+        "datasets": {
+            label: {"prompts": len(groups), "rewards": summarise(Batch(groups), pass_score)}
+            for label, groups in by_dataset(batch).items()
+        },
+    }
+    return scores | {key.replace("/", "_"): metrics[key] for key in ("loss", "teacher/kl") if key in metrics}
 
 
 def evaluate(config: Config, name: str | None, run_prompts: RunPrompts | None) -> Batch:
     """With no name, the config's base model. The same prompts get the same random numbers with every model."""
-    with ready_to_score(config, name, run_prompts) as (run, runner):
+    has_rewards = bool(resolve.rewards_spec(config).functions)  # Then a large teacher is not worth loading.
+    with ready_to_score(config, name, run_prompts, with_teacher=not has_rewards) as (run, parts, version):
         assert run.evaluation
-        spec = resolve.stream_spec(config)
-        batch = runner.evaluate(run.evaluation, spec.evaluation_group_size, spec.seed, steps_done=0)
-    if run.evaluation.is_trained_on:
-        batch.metrics["trained_on"] = 1
-    return batch
+        evaluator = parts.evaluator(run, run.evaluation, resolve.stream_spec(config))
+        if config.has_rl:
+            return evaluator.of_rl(steps_done=0, version=version)
+        if not has_rewards and not run.held_out_examples:
+            raise UserError("No held-out row has a response, and there are no rewards. Add one or the other.")
+        return evaluator.of_warm_start(version)
 
 
 @contextmanager
 def ready_to_score(
-    config: Config, name: str | None, run_prompts: RunPrompts | None = None
-) -> Iterator[tuple[Run, GroupRunner]]:
-    """Start the sampler with this model's weights, and the rewards, for a command that trains nothing."""
+    config: Config, name: str | None, run_prompts: RunPrompts | None = None, with_teacher: bool = True
+) -> Iterator[tuple[Run, build.Parts, int]]:
+    """Start the sampler and the rewards for a command that trains nothing. Also gives this model's version."""
     clear_abandoned()
-    model, checkpoint = _model_named(config, name)
+    model, checkpoint = model_named(config, name)
     world, problems = World(), Problems(config._origin.locate)
-    run = prepare(config, world.layout, problems, here=problems, evaluated=model, run_prompts=run_prompts)
+    run = prepare(config, world.layout, problems, problems, model, run_prompts=run_prompts, with_teacher=with_teacher)
     problems.raise_any()
     assert run
     with scratch_folder() as scratch, ExitStack() as stack:
-        engine, sampler, runner = build.start(run, plan_here(run, world), world, scratch, stack)
-        sampler.sync(version=0)
+        parts = build.start(run, plan_here(run, world), world, scratch, stack)
+        parts.sampler.sync(version=0)
         if checkpoint:
-            engine.tensors.load(checkpoint.path, checkpoint.format, with_optimizer=False)
-            sampler.sync(version=1)
-        yield run, runner
-
-
-def _model_named(config: Config, name: str | None) -> tuple[ModelSpec, Checkpoint | None]:
-    """The model to load, and the checkpoint whose weights then replace its own."""
-    # Under QLoRA the base stays in 4 bits, so that the difference from it is what the adapter has learned.
-    base = replace(resolve.model_spec(config), lora=None, is_frozen=True)
-    if name is None:
-        return base, None
-    folder, source = config.find(name), config.locate(name)
-    if name == config.lora_model_dir or _is_adapter(name, folder):
-        return replace(base, lora=stored_lora(source)), None
-    if folder and (folder / STATE_FILE).exists():
-        return replace(base, is_quantised=False, is_frozen=False), open_checkpoint(folder)
-    if folder and not (folder / "config.json").exists():
-        raise UserError(f"--model: {folder} holds no model, adapter or checkpoint. Give one, or train first.")
-    tokenizer = replace(base.tokenizer, name=source, key="base_model", revision=None)
-    return replace(base, name=source, source=source, revision=None, tokenizer=tokenizer, is_quantised=False), None
-
-
-def _is_adapter(name: str, folder: Path | None) -> bool:
-    if folder:
-        return (folder / ADAPTER_FILE).exists()
-    try:
-        return file_exists(name, ADAPTER_FILE)
-    except Exception as error:  # The Hub's client raises its own errors and those of its HTTP library.
-        raise UserError(f"--model: there is no folder `{name}`, and the Hub says: {first_line(error)}.") from None
+            parts.engine.tensors.load(checkpoint.path, checkpoint.format, with_optimizer=False)
+        yield run, parts, 1 if checkpoint else 0

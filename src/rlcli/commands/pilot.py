@@ -1,38 +1,65 @@
 """`rlcli pilot`: sample and score a few training prompts without training, and audit the rewards."""
 
+import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rlcli.commands.evaluate import ready_to_score
 from rlcli.commands.prepare import Run
+from rlcli.commands.results import rl_starting_point
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes
 from rlcli.config.schema import Config
-from rlcli.data.tasks import TaskSet
+from rlcli.data.task_set import TaskSet
 from rlcli.reporting.exploits import Audit
-from rlcli.reporting.verdict import Verdict
+from rlcli.reporting.verdict import Verdict, with_teacher
 from rlcli.rewards.audit import Auditor
 from rlcli.rollout.credit import assign_advantages
 from rlcli.storage.checkpoints import find_checkpoint
+from rlcli.system.errors import UserError
 from rlcli.types import Group
+
+log = logging.getLogger(__name__)
 
 
 def pilot(config: Config, prompts: int) -> dict[str, Any]:
     """docs/pilot.md describes the keys."""
     log_notes(config, processes=2)  # The run itself may have several, so no key is idle for that reason.
-    with ready_to_score(config, _starting_model(config)) as (run, runner):
-        batch = runner.evaluate(some_tasks(run, prompts), config.trl.num_generations, config.seed, steps_done=0)
-    credit = resolve.credit_spec(config)
-    assign_advantages(batch.groups, credit)
-    audit = audit_rewards(run, batch.groups)
-    return Verdict(batch, audit, credit.weights, credit.mask_truncated_completions).as_facts()
+    if not (config.teacher and config.has_rl) and not resolve.rewards_spec(config).functions:
+        raise UserError("There are no rewards to try. Add `trl.reward_funcs`, or check the examples with `validate`.")
+    with ready_to_score(config, _starting_model(config)) as (run, parts, version):
+        spec = replace(resolve.stream_spec(config), evaluation_group_size=config.trl.num_generations)
+        batch = parts.evaluator(run, _tasks_to_try(run, prompts), spec).of_rl(steps_done=0, version=version)
+    facts = {}
+    if run.rewards:
+        credit = resolve.credit_spec(config)
+        assign_advantages(batch.groups, credit)
+        audit = audit_rewards(run, batch.groups)
+        facts = Verdict(batch, audit, credit.weights, credit.mask_truncated_completions).as_facts()
+    return with_teacher(facts, batch) if run.teacher else facts
 
 
 def _starting_model(config: Config) -> str | None:
-    checkpoint = find_checkpoint(resolve.output_spec(config))
-    return str(checkpoint.path.resolve()) if checkpoint else config.lora_model_dir
+    if checkpoint := find_checkpoint(resolve.output_spec(config)):
+        return str(checkpoint.path.resolve())
+    start = rl_starting_point(config)
+    if start != config.lora_model_dir:
+        log.info(f"This tries the warm-started model in {start}.")
+    elif config.warm_start:
+        log.info("This tries the model before its warm start. After `rlcli train --max-steps 0`, it tries the result.")
+    return start
+
+
+def _tasks_to_try(run: Run, count: int) -> TaskSet:
+    """Where datasets have their own shares or rewards, a small one matters as much as a large one."""
+    sources = [source for source, _ in run.training.tables]
+    if run.training.shares or len({source.reward_weights for source in sources}) > 1:
+        return some_tasks(run, math.ceil(count / len(sources)), of_each_dataset=True)
+    return some_tasks(run, count)
 
 
 def some_tasks(run: Run, count: int, of_each_dataset: bool = False) -> TaskSet:

@@ -1,12 +1,7 @@
 """Load and check all that a run needs besides weights, so that a mistake costs seconds. Every command starts here."""
 
-import os
-import shutil
-import sysconfig
 from dataclasses import dataclass, replace
 from datetime import datetime
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedConfig, set_seed
@@ -17,6 +12,10 @@ from rlcli.commands.choices import (
     with_stored_step_size,
     with_stored_targets,
 )
+from rlcli.commands.machine import check_machine
+from rlcli.commands.teacher import CheckedTeacher, Student, check_teacher
+from rlcli.commands.text import make_decoder, make_renderer
+from rlcli.commands.warm_start import WarmStart, check_warm_start, warm_start_config
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes, note_without_images
 from rlcli.config.origin import dotted
@@ -24,22 +23,23 @@ from rlcli.config.rules import broken_rules
 from rlcli.config.schedule import make_schedule
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout, ModelSpec, Schedule
+from rlcli.data.example_set import ExampleSet, usable_examples
+from rlcli.data.examples import ExampleWriter
 from rlcli.data.identity import RunPrompts
 from rlcli.data.prompt_checks import warn_of_unread_variables
 from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
-from rlcli.data.tasks import TaskSet, check_sources, load_tasks, trained_prompts, warn_of_blanks
-from rlcli.data.tool_formats import ToolFormat, choose_format
-from rlcli.data.turn_end import with_end_of_template
+from rlcli.data.task_set import TaskSet
+from rlcli.data.tasks import check_sources, load_examples, load_tasks, trained_prompts, warn_of_blanks
+from rlcli.data.tool_formats import ToolFormat
 from rlcli.models.loading import end_of_turn_ids, load_model_config, processor_for
 from rlcli.models.probe import recurrent_layers
 from rlcli.models.quantised import as_stored
-from rlcli.planning.plan import visible_gpus
 from rlcli.planning.workload import ModelSize, measure_model
+from rlcli.reporting.best import key_of
+from rlcli.reporting.metrics import batch_metrics
 from rlcli.rewards.function import Reward
-from rlcli.rewards.probes import Probes, probe_group
+from rlcli.rewards.probes import Probes, ProbeWriter, probe_group
 from rlcli.rewards.trial import check_rewards, warn_of_short_contexts
-from rlcli.sampling.vllm.command import require_executable
-from rlcli.sampling.vllm.registry import find_servers
 from rlcli.storage.checkpoints import Checkpoint, find_checkpoint
 from rlcli.storage.export import check_hub_id, check_hub_token
 from rlcli.storage.run_folder import check_free, check_writable
@@ -48,8 +48,7 @@ from rlcli.system.errors import Problems, UserError
 from rlcli.system.secrets import hidden_keys
 from rlcli.tools.toolbox import Tool, describe_tools
 from rlcli.training.optimizer import learning_rate_schedule
-
-MOST_DATASETS_PROBED = 4
+from rlcli.types import Batch, Group
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,9 @@ class Run:
     schedule: Schedule | None  # None if a model is only evaluated.
     checkpoint: Checkpoint | None
     started_at: datetime
+    warm_start: WarmStart | None
+    held_out_examples: ExampleSet | None  # For the held-out loss.
+    teacher: CheckedTeacher | None
 
     @property
     def trains(self) -> bool:
@@ -80,7 +82,10 @@ class Run:
         held_out = np.empty(0, np.uint64)
         if self.evaluation and not self.config.test_datasets:
             held_out = self.evaluation.identities
-        return RunPrompts(trained_prompts(self.training, self.earlier_runs), held_out)
+        trained = trained_prompts(self.training, self.earlier_runs)
+        if self.warm_start:
+            trained = np.union1d(trained, self.warm_start.examples.tasks.identities)
+        return RunPrompts(trained, held_out)
 
     @property
     def longest_prompt(self) -> int:
@@ -95,6 +100,7 @@ def prepare(
     evaluated: ModelSpec | None = None,
     runs_here: bool = True,
     run_prompts: RunPrompts | None = None,
+    with_teacher: bool = True,
 ) -> Run | None:
     """Every check that can run does. If none finds a problem, there is a run.
 
@@ -121,42 +127,73 @@ def prepare(
         return None
 
     started_at = checkpoint.started_at if checkpoint else datetime.now()
-    variables = config.trl.chat_template_kwargs
-    tool_format = choose_format(tokenizer, [tool.schema for tool in tools], variables) if tools else None
-    renderer = tool_format.renderer if tool_format else Renderer(tokenizer, variables)
-    renderer.fix_date(started_at)
+    renderer, tool_format = make_renderer(config, tokenizer, tools, started_at)
     renderer.processor = processor_for(model, model_config, tokenizer) if model_config else None
-    context = context_length(config, model_config)
+    data, context = resolve.data_spec(config), context_length(config, model_config)
     earlier = _earlier_runs(config, checkpoint)
-    sets = problems.attempt(load_tasks, resolve.data_spec(config), renderer, context, run_prompts, earlier)
-    if sets is None or model_config is None:
+    loaded = problems.attempt(load_tasks, data, renderer, context, run_prompts, earlier)
+    if loaded is None or model_config is None:
         _check_rewards(config, {}, None, problems)
         return None
-    training, evaluation = sets
-    has_chats = any(tasks.has_chats for tasks in sets if tasks)
-    warn_of_unread_variables(variables, renderer, has_chats)
-    model = replace(model, most_images=max(tasks.most_images for tasks in sets if tasks))
+    training, evaluation = loaded
+    sets = [tasks for tasks in loaded if tasks]
+    to_imitate: TaskSet | None = training
+    if data.warm_start_datasets and not evaluated:
+        to_imitate = problems.attempt(load_examples, data, renderer, context, evaluation)
+    has_chats = any(tasks.has_chats for tasks in (*sets, to_imitate) if tasks)
+    warn_of_unread_variables(config.trl.chat_template_kwargs, renderer, has_chats)
+    model = replace(model, most_images=max(tasks.most_images for tasks in (*sets, to_imitate) if tasks))
     if not model.most_images:
         note_without_images(config)
 
     schedule = None
-    if not evaluated and (
-        schedule := problems.attempt(make_schedule, config, len(training), layout.data_parallel_size)
-    ):
+    if not evaluated:
+        schedule = problems.attempt(make_schedule, config, len(training), layout.data_parallel_size)
+    if schedule and schedule.steps:
         problems.attempt(learning_rate_schedule, resolve.optimizer_spec(config), schedule)
-    stops = [*(tool_format.stops if tool_format else []), *config.rollout.stop]
-    end_ids = end_of_turn_ids(model, model_config, tokenizer)
-    if has_chats:
-        end_ids = with_end_of_template(end_ids, renderer, stops)
-    decoder = CompletionDecoder(tokenizer, end_ids, stops, kept=config.tokens)
+    own_end_ids = end_of_turn_ids(model, model_config, tokenizer)
+    decoder = make_decoder(config, renderer, tool_format, own_end_ids, has_chats)
     probes = _make_probes(config, training, evaluation, renderer, decoder)
     rewards = _check_rewards(config, probes, schedule, problems)
-    warn_of_blanks([tasks for tasks in sets if tasks], {name: r.name for r in rewards for name in r.required})
+    for reward in rewards:
+        warn_of_blanks(sets, reward.index, reward.name, reward.required)
     warn_of_short_contexts(rewards, int(training.lengths.max()) + config.trl.max_completion_length)
+
+    warm_start = held_out_examples = teacher = None
+    if config.warm_start:
+        writer = ExampleWriter(renderer, decoder, tool_format, config.warm_start.response_field)
+        positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+        if to_imitate and not evaluated:
+            warm_start = problems.attempt(check_warm_start, config, to_imitate, writer, positions)
+        if evaluation and not (evaluated and config.has_rl):
+            held_out_examples = problems.attempt(usable_examples, evaluation, writer, positions)
+    if config.teacher and config.has_rl and with_teacher:
+        student = Student(model, renderer, decoder, own_end_ids, sets)
+        teacher = problems.attempt(check_teacher, config, student, not evaluated, here)
     if model_size is None or not (evaluated or schedule):
         return None
     parts = renderer, decoder, training, evaluation, earlier, rewards, probes, tools, tool_format
-    return Run(config, model, model_config, model_size, *parts, schedule, checkpoint, started_at)
+    sources = warm_start, held_out_examples, teacher
+    run = Run(config, model, model_config, model_size, *parts, schedule, checkpoint, started_at, *sources)
+    if not evaluated and not problems.found:
+        problems.attempt(_check_best_metric, run)
+    return run
+
+
+def _check_best_metric(run: Run) -> None:
+    """Against the keys of a made-up evaluation. Those that a reward logs itself are known only at a real one."""
+    best = resolve.best_spec(run.config)
+    if not best or not run.evaluation or any(reward.asks_for("log_metric") for reward in run.rewards):
+        return
+    batch = Batch([], labels=run.evaluation.labels)
+    if run.rewards or run.teacher:
+        for task in run.evaluation.first_of_each_dataset():
+            episode = ProbeWriter(task, run.renderer, run.decoder).episode("")
+            episode.rewards = {reward.name: 0.0 for reward in run.rewards}
+            batch.groups.append(Group(task, [episode]))
+    others: dict[str, object] = {"teacher/kl": run.teacher, "loss": run.held_out_examples and not run.config.has_rl}
+    others |= dict.fromkeys(["tools/call_frequency", "tools/failure_frequency"], run.tools)
+    key_of(best.metric, batch_metrics(batch) | {key: 0.0 for key, is_there in others.items() if is_there})
 
 
 def check_training(
@@ -169,7 +206,17 @@ def check_training(
         check_writable(output)
         if checkpoint := find_checkpoint(output):
             config = with_stored_targets(with_stored_step_size(config, checkpoint), checkpoint)
+        if checkpoint and checkpoint.is_warm_start and not config.warm_start:
+            raise UserError(
+                f"{checkpoint.path} is from a warm start, but this config has no `warm_start`. Put it back, or start "
+                f"a new run from the model in {checkpoint.path.parent}."
+            )
         here.attempt(check_free, output, checkpoint.path if checkpoint else None)
+        if config.warm_start and (not checkpoint or checkpoint.is_warm_start):
+            own = resolve.output_spec(warm_start_config(config))
+            check_writable(own)
+            if not here.found:
+                here.attempt(check_free, own, checkpoint.path if checkpoint else None)
     problems.attempt(check_hub_id, output)
     here.attempt(check_hub_token, output)
     return problems.attempt(with_adapters_own_settings, config) or config, checkpoint
@@ -217,7 +264,7 @@ def _make_probes(
     sets = {"datasets": training}
     if evaluation and config.test_datasets:
         sets["test_datasets"] = evaluation
-    firsts = {key: tasks.first_of_each_dataset()[:MOST_DATASETS_PROBED] for key, tasks in sets.items()}
+    firsts = {key: tasks.first_of_each_dataset() for key, tasks in sets.items()}
     length = config.trl.max_completion_length
     return {key: [probe_group(task, renderer, decoder, length) for task in tasks] for key, tasks in firsts.items()}
 
@@ -237,24 +284,3 @@ def _check_context_size(model_config: PreTrainedConfig, size: int) -> None:
             f"`context_parallel_size` is {size}, but the model has only {heads} attention heads to share out. "
             f"Any size up to {heads} works, and {best} waste nothing."
         )
-
-
-def check_machine(config: Config, model: ModelSpec, problems: Problems) -> None:
-    if model.is_quantised and not find_spec("bitsandbytes"):
-        problems.add("`adapter: qlora` needs bitsandbytes. Run `pip install bitsandbytes`.")
-    if visible_gpus():
-        problems.attempt(check_compiler)
-    server = resolve.server_spec(config, model)
-    with problems.collecting():
-        if config.trl.use_vllm is not False and not find_servers(server):
-            require_executable(server)
-
-
-def check_compiler() -> None:
-    """Triton, which computes the log-probs on a GPU, compiles a little C against Python's headers at first use."""
-    if not find_spec("triton"):
-        return
-    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "clang")):
-        raise UserError("Triton's GPU kernels need a C compiler. Run `apt-get install gcc`, or name one in CC.")
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise UserError("Triton's GPU kernels need Python's headers. Run `apt-get install python3-dev`.")

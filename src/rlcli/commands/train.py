@@ -1,5 +1,6 @@
 """`rlcli train`: from a Config to a ready Trainer on the first process, which the others follow."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,23 +13,22 @@ from rlcli.commands import build
 from rlcli.commands.choices import as_used
 from rlcli.commands.devices import plan_here
 from rlcli.commands.prepare import Run, prepare
+from rlcli.commands.stages import Stages
+from rlcli.commands.warm_start import warm_start_config
 from rlcli.config import resolve
 from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
-from rlcli.config.specs import OutputSpec, ReportSpec, Schedule
+from rlcli.config.specs import Schedule
 from rlcli.models.policy import Policy
 from rlcli.parallel.world import World, join_world
 from rlcli.planning.plan import DevicePlan
-from rlcli.reporting.display import Display, silence_this_process, without_library_bars
-from rlcli.reporting.logs import writing_to
+from rlcli.reporting.display import silence_this_process, without_library_bars
+from rlcli.reporting.logs import WARM_START, writing_to
 from rlcli.reporting.preview import device_lines
-from rlcli.reporting.reporter import Reporter
-from rlcli.reporting.terminal import showing_notes
-from rlcli.rollout.stream import Stream
+from rlcli.reporting.terminal import say, showing_notes
 from rlcli.storage import run_folder
-from rlcli.storage.checkpoints import Checkpointer, report_changes, report_replaced_inputs
+from rlcli.storage.checkpoints import Checkpoint, newest_whole, report_changes, report_replaced_inputs
 from rlcli.storage.claim import Claim
-from rlcli.storage.export import Exporter
 from rlcli.storage.fingerprints import fingerprint_inputs
 from rlcli.storage.run_prompts import write_run_prompts
 from rlcli.system import interrupts
@@ -37,14 +37,18 @@ from rlcli.system.scratch import clear_abandoned
 from rlcli.system.secrets import remember_keys
 from rlcli.system.streams import surviving_lost_output
 from rlcli.trainer import Trainer
+from rlcli.training.tensor_store import stored_kinds
+from rlcli.types import OnStep
+
+log = logging.getLogger(__name__)
 
 
-def run_process(config: Config) -> None:
+def run_process(config: Config, on_step: OnStep | None = None) -> None:
     """Play this process's part in a run."""
     layout = make_layout(config, int(os.environ.get("WORLD_SIZE", "1")))
     with interrupts.handling(), surviving_lost_output(), join_world(layout, config.ddp_timeout) as world:
         if world.is_leader:
-            with open_trainer(config, world) as trainer:
+            with open_trainer(config, world, on_step=on_step) as trainer:
                 trainer.run()
             world.dismiss()
         else:
@@ -56,65 +60,122 @@ def run_process(config: Config) -> None:
 
 @contextmanager
 def open_trainer(
-    config: Config, world: World | None = None, wrap_sampler: build.WrapSampler | None = None
+    config: Config,
+    world: World | None = None,
+    wrap_sampler: build.WrapSampler | None = None,
+    on_step: OnStep | None = None,
 ) -> Iterator[Trainer]:
-    """Build the leader's trainer, and release all that it holds afterwards."""
+    """Build the leader's trainer, take it through any warm start, and release all that it holds afterwards."""
     world, console = world or World(), Console()
     remember_keys(config.as_written())
     clear_abandoned()
     with showing_notes(console), without_library_bars(console), ExitStack() as stack:
         run, devices, claim = _checked_run(config, world, stack)
-        config, schedule, checkpoint = run.config, run.schedule, run.checkpoint
-        assert schedule
-        output, report, credit = resolve.output_spec(config), resolve.report_spec(config), resolve.credit_spec(config)
-        if checkpoint:
-            report_changes(checkpoint, report.settings, run.training.fingerprint)
-        display = Display(console, schedule.steps)
+        checkpoint, output = run.checkpoint, resolve.output_spec(run.config)
+        _report_changes(run)
         if devices.gpus:
-            display.say("\n".join(device_lines(devices.as_facts())))
+            say(console, "\n".join(device_lines(devices.as_facts())))
 
-        engine, sampler, runner = build.start(run, devices, world, output.folder, stack, wrap_sampler)
-        assert engine.learner
-        if _may_run_out_of_memory(devices, engine.learner.policy):
-            step_size = schedule.prompts_per_step, config.trl.num_generations, config.trl.max_completion_length
-            engine.learner.rehearse(int(run.training.lengths.max()), *step_size)
-        sampler.sync(version=0)  # vLLM's noise floor comes from weights that no sync can have got wrong.
-        exporter = Exporter(
-            output, run.model, engine.policy, run.renderer.tokenizer, run.decoder.end_ids, run.model_config
-        )
-        functions = resolve.rewards_spec(config).functions + resolve.tools_spec(config).functions
-        inputs = fingerprint_inputs(run.model, functions)  # After loading, which may have downloaded the weights.
-        origins = report.settings, run.training.fingerprint, run.started_at, inputs
-        trainer = Trainer(
-            schedule=schedule,
-            credit=credit,
-            sampler=sampler,
-            stream=Stream(run.training, run.evaluation, runner, resolve.stream_spec(config), credit, schedule),
-            learner=engine.learner,
-            reporter=Reporter(output.folder, display, report, schedule),
-            checkpointer=Checkpointer(output, engine.tensors, exporter, *origins),
-            exporter=exporter,
-            claim=claim,
-        )
-
+        parts = build.start(run, devices, world, output.folder, stack, wrap_sampler)
+        if _may_run_out_of_memory(devices, parts.engine.policy.policy):
+            _rehearse(run, parts.engine)
+        # vLLM's noise floor comes from weights that no sync can have got wrong.
+        parts.sampler.sync(_first_version(run))
+        functions = resolve.rewards_spec(run.config).functions + resolve.tools_spec(run.config).functions
+        teacher = run.teacher.model if run.teacher else None
+        inputs = fingerprint_inputs(run.model, functions, teacher)  # After loading, which may download the weights.
         if checkpoint:
             report_replaced_inputs(checkpoint, inputs)
+
+        stages = Stages(run, parts, inputs, console, on_step)
+        trainer = stages.rl(claim)
+        if checkpoint and not checkpoint.is_warm_start:
+            _begin_from_stored_warm_start(run, parts.engine, checkpoint)
             trainer.restore(checkpoint)
-        claim.check()
-        _take_over_folder(run, output)  # Only now can nothing more keep the run from starting.
-        display.say(_describe(run, schedule, report, engine.learner.policy))
+        if run.warm_start and (not checkpoint or checkpoint.is_warm_start):
+            _run_warm_start(stages, claim)
+        else:
+            claim.check()
+            if not _take_over_folder(run, run.config, trainer.schedule):  # Now nothing can keep it from starting.
+                run_folder.set_warm_start_aside(output)
+        if trainer.schedule.steps:
+            say(console, _describe(run, run.config, trainer))
         with trainer.reporter.started():
             yield trainer
 
 
-def _take_over_folder(run: Run, output: OutputSpec) -> None:
-    settings, checkpoint = run.config.as_written(), run.checkpoint
-    if checkpoint and run_folder.holds(output.folder, checkpoint.path):
-        run_folder.resume_run(output, settings, run.started_at, checkpoint.step)
+def _run_warm_start(stages: Stages, claim: Claim) -> None:
+    run, own, rl = stages.run, warm_start_config(stages.run.config), stages.parts.engine.rl
+    assert run.schedule
+    claim.check()
+    with run_folder.claim_folder(resolve.output_spec(own)) as own_claim:
+        trainer = stages.warm_start(own_claim)
+        if run.checkpoint:
+            trainer.restore(run.checkpoint)
+        _take_over_folder(run, run.config, run.schedule)
+        _take_over_folder(run, own, trainer.schedule)
+        say(stages.console, _describe(run, own, trainer))
+        with trainer.reporter.started():
+            trainer.run()
+    trainer.learner.release()
+    if rl:
+        rl.learner.begin_from_current_weights()
+
+
+def _first_version(run: Run) -> int:
+    """Of the weights as they are loaded. Version 0 is what RL begins from, which may be other weights."""
+    if run.warm_start:
+        return -run.warm_start.schedule.steps
+    return -1 if run.checkpoint and run.checkpoint.step == 0 else 0
+
+
+def _report_changes(run: Run) -> None:
+    if not (checkpoint := run.checkpoint):
+        return
+    config, tasks, schedule = run.config, run.training, run.schedule
+    if checkpoint.is_warm_start and run.warm_start:
+        config, tasks, schedule = warm_start_config(config), run.warm_start.examples.tasks, run.warm_start.schedule
+    assert schedule
+    report_changes(checkpoint, resolve.report_spec(config).settings, tasks.fingerprint, schedule.steps)
+
+
+def _rehearse(run: Run, engine: build.Engine) -> None:
+    if engine.warm_start and run.warm_start:
+        longest = int(run.warm_start.examples.lengths.max())
+        engine.warm_start.learner.rehearse(1, run.warm_start.schedule.prompts_per_step, 1, longest)
+    if engine.rl and run.schedule:
+        trl = run.config.trl
+        step_size = run.schedule.prompts_per_step, trl.num_generations, trl.max_completion_length
+        engine.rl.learner.rehearse(int(run.training.lengths.max()), *step_size)
+
+
+def _begin_from_stored_warm_start(run: Run, engine: build.Engine, checkpoint: Checkpoint) -> None:
+    """A reference that is turned on at a resume is not in the checkpoint. It is the warm start's result."""
+    assert engine.rl
+    if not run.warm_start or engine.rl.learner.snapshots.keys() <= stored_kinds(checkpoint.path):
+        return
+    if last := newest_whole(checkpoint.path.parent / WARM_START):
+        engine.tensors.load(last.path, last.format, with_optimizer=False)
+        engine.rl.learner.begin_from_current_weights()
+    else:
+        log.warning("The warm start's checkpoint is gone, so the reference is the model from before the warm start.")
+
+
+def _take_over_folder(run: Run, config: Config, schedule: Schedule) -> bool:
+    """`config` is the run's or its warm start's. Returns whether that folder's own run goes on."""
+    output, settings, checkpoint = resolve.output_spec(config), config.as_written(), run.checkpoint
+    goes_on = run_folder.holds(output.folder, checkpoint.path if checkpoint else None)
+    if checkpoint and goes_on:
+        step = checkpoint.step
+        if checkpoint.is_warm_start and config is run.config:  # RL begins anew, if there is any.
+            is_done = run.warm_start and step == run.warm_start.schedule.steps and not config.has_rl
+            step = 0 if is_done else -1
+        run_folder.resume_run(output, settings, run.started_at, step, schedule.steps)
     else:
         run_folder.start_run(output, settings, run.started_at, checkpoint.path if checkpoint else None)
     with writing_to(output.folder):
         write_run_prompts(output.folder, run.prompts)
+    return goes_on
 
 
 def _checked_run(config: Config, world: World, stack: ExitStack) -> tuple[Run, DevicePlan, Claim]:
@@ -126,7 +187,7 @@ def _checked_run(config: Config, world: World, stack: ExitStack) -> tuple[Run, D
     problems.raise_any()
     assert run and run.schedule
     devices = plan_here(run, world)
-    config = as_used(run.config, run.schedule, devices)
+    config = as_used(run.config, run.schedule, run.warm_start.schedule if run.warm_start else None, devices)
     model = replace(run.model, gradient_checkpointing=resolve.model_spec(config).gradient_checkpointing)
     return replace(run, config=config, model=model), devices, claim
 
@@ -138,12 +199,16 @@ def _may_run_out_of_memory(devices: DevicePlan, policy: Policy) -> bool:
     return policy.world.processes_per_node * sum(devices.trainer_memory.values()) > policy.hardware.memory_bytes / 4
 
 
-def _describe(run: Run, schedule: Schedule, report: ReportSpec, policy: Policy) -> str:
+def _describe(run: Run, config: Config, trainer: Trainer) -> str:
+    policy, report, schedule = trainer.exporter.policy.policy, resolve.report_spec(config), trainer.schedule
     trained = sum(parameter.numel() for parameter in policy.trained_parameters().values())
     where = f"{policy.hardware} ({policy.world.layout})" if policy.world.size > 1 else policy.hardware
+    steps = f"prompts x {config.trl.num_generations} completions, from {len(run.training):,} prompts"
+    if run.warm_start and not config.has_rl:
+        steps = f"examples, from {len(run.warm_start.examples):,}"
     held_out = f", {len(run.evaluation):,} held out" if run.evaluation else ""
+    teacher = f"\nThe teacher is {run.teacher.name}" if run.teacher and config.has_rl else ""
     return (
         f"Training {report.base_model} with {report.algorithm} on {where}: {report.tuning}, {trained:,} parameters\n"
-        f"{schedule.steps:,} steps of {schedule.prompts_per_step} prompts x {run.config.trl.num_generations} "
-        f"completions, from {len(run.training):,} prompts{held_out}"
+        f"{schedule.steps:,} steps of {schedule.prompts_per_step} {steps}{held_out}{teacher}"
     )

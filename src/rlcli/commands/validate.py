@@ -13,6 +13,7 @@ from rlcli.commands.devices import (
     check_host_memory,
     describe_run,
     on_this_machine,
+    with_data_of,
     with_default_processes,
 )
 from rlcli.commands.pilot import audit_rewards, some_tasks
@@ -21,7 +22,8 @@ from rlcli.config import resolve
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout
-from rlcli.data.tasks import TaskSet, prompt_limit
+from rlcli.data.task_set import TaskSet
+from rlcli.data.tasks import prompt_limit
 from rlcli.models.hardware import select_hardware
 from rlcli.planning import memory, training
 from rlcli.planning.plan import NO_PLAN, DevicePlan, Gpu, copies_of, parse_gpus, visible_gpus
@@ -31,6 +33,7 @@ from rlcli.reporting.exploits import warnings_of
 from rlcli.rewards.audit import ROWS_PER_DATASET
 from rlcli.rewards.function import Reward
 from rlcli.rewards.scoring import STANDARD_ARGUMENTS, make_call
+from rlcli.rollout.teacher import with_context
 from rlcli.system.errors import Problems, UserError
 from rlcli.types import Group
 
@@ -77,7 +80,7 @@ def _prepared(config: Config, layout: Layout, described: list[Gpu], problems: Pr
 
 
 def _with_data(run: Run, layout: Layout, described: list[Gpu], problems: Problems, here: Problems) -> Facts:
-    config, size, longest = run.config, run.model_size, run.longest_prompt
+    config, size = run.config, run.model_size
     limit = prompt_limit(resolve.data_spec(config), context_length(config, run.model_config))
     sets = {"training": run.training, "evaluation": run.evaluation}
     return {
@@ -85,12 +88,57 @@ def _with_data(run: Run, layout: Layout, described: list[Gpu], problems: Problem
         "rewards": [_reward(reward, run) for reward in run.rewards],
         "prompts": {name: _lengths(tasks) for name, tasks in sets.items() if tasks},
         "prompt_limit": limit and {"tokens": limit[0], "reason": limit[1]},
-        "plan": _plan(config, layout, run) | _devices(config, layout, described, size, longest, problems, here),
-        "process_counts": _process_counts(config, described, size, longest),
+        "datasets": _datasets(run),
+        "warm_start": _warm_start(run),
+        "teacher": _teacher(run),
+        "plan": _plan(config, layout, run) | _devices(config, layout, described, size, run, problems, here),
+        "process_counts": _process_counts(config, described, size, run),
     }
 
 
+def _datasets(run: Run) -> list[Facts]:
+    tasks = run.training
+    rows = np.bincount(tasks.dataset_numbers, minlength=len(tasks.tables)).tolist()
+    shares = [share * bool(count) for share, count in zip(tasks.shares.values(), rows, strict=False)] or rows
+    return [
+        {
+            "label": source.label,
+            "rows": count,
+            "share": share / sum(shares),
+            "rewards": {r.name: weight for r in run.rewards if (weight := source.reward_weights[r.index]) is not None},
+        }
+        for (source, _), count, share in zip(tasks.tables, rows, shares, strict=True)
+    ]
+
+
+def _warm_start(run: Run) -> Facts | None:
+    if not run.warm_start:
+        return None
+    examples, schedule = run.warm_start.examples, run.warm_start.schedule
+    first = examples[0]
+    return {
+        "steps": schedule.steps,
+        "examples_per_step": schedule.prompts_per_step,
+        "examples": len(examples),
+        "longest": int(examples.lengths.max()),
+        "origin": first.task.origin,
+        "trained_turns": [run.renderer.tokenizer.decode(turn.completion.ids) for turn in first.episodes[0].turns],
+    }
+
+
+def _teacher(run: Run) -> Facts | None:
+    if not (run.teacher and (settings := run.config.teacher)):
+        return None
+    prompt = None
+    if settings.context_field:
+        task = with_context(run.probes["datasets"][0].task, settings.context_field)
+        prompt = run.renderer.text(task.prompt, task.template_inputs)
+    return {"name": run.teacher.name, "weight": settings.weight, "rendered_prompt": prompt}
+
+
 def _exploits(run: Run) -> list[Facts]:
+    if not run.rewards or not run.config.has_rl:
+        return []
     if not all(reward.probe_scores or reward.is_model for reward in run.rewards):
         log.info("The rewards were not audited, as one of them scored no probe.")
         return []
@@ -142,7 +190,7 @@ def _example(run: Run) -> Facts:
 def _reward(reward: Reward, run: Run) -> Facts:
     return {
         "name": reward.name,
-        "weight": dict(enumerate(run.config.trl.weights)).get(reward.index),
+        "weight": resolve.rewards_spec(run.config).weights[reward.index],
         "arguments": [name for name in (*STANDARD_ARGUMENTS, *run.training.columns) if reward.asks_for(name)],
         "gets_strings": reward.takes_text or isinstance(run.probes["datasets"][0].task.prompt, str),
         "probe_scores": list(reward.probe_scores),
@@ -159,7 +207,7 @@ def _plan(config: Config, layout: Layout, run: Run | None) -> Facts:
     if run and run.schedule:
         steps, epochs = run.schedule.steps, run.schedule.steps * prompts / len(run.training)
     return {
-        "algorithm": "GDPO" if config.is_gdpo else "GRPO",
+        "algorithm": resolve.algorithm_name(config),
         "steps": steps,
         "prompts_per_step": prompts,
         "num_generations": config.trl.num_generations,
@@ -174,7 +222,7 @@ def _devices(
     layout: Layout,
     described: list[Gpu],
     size: ModelSize,
-    longest_prompt: int | None,
+    run: Run | None,
     problems: Problems,
     here: Problems,
 ) -> Facts:
@@ -182,7 +230,7 @@ def _devices(
     gpus = described or visible_gpus()
     if not described and 0 < len(gpus) < layout.processes:  # The other processes are on machines like this one.
         gpus = copies_of(gpus[0], layout.processes)
-    work, plan = describe_run(config, size, layout, gpus, longest_prompt), None
+    work, plan = _workload(config, size, layout, gpus, run), None
     placed = as_placed_by_ray(work, gpus) if config.launcher == "ray" else (work, gpus)
     if described:
         devices, device_bytes = f"{len(gpus)} x {gpus[0].card} in {work.dtype}", gpus[0].total_bytes
@@ -210,6 +258,11 @@ def _devices(
     return facts | (plan.as_facts() if plan else NO_PLAN)
 
 
+def _workload(config: Config, size: ModelSize, layout: Layout, gpus: list[Gpu], run: Run | None) -> Workload:
+    work = describe_run(config, size, layout, gpus)
+    return with_data_of(run, work) if run else work
+
+
 def _plan_for_this_machine(config: Config, work: Workload, gpus: list[Gpu]) -> DevicePlan:
     with suppress(UserError):  # `check_machine` has reported it.
         work = on_this_machine(work, resolve.server_spec(config, resolve.model_spec(config)))
@@ -225,14 +278,14 @@ def _sampler(config: Config, plan: DevicePlan | None) -> str:
     return f"vLLM ({plan.placement})" if plan and plan.gpus else "vLLM"
 
 
-def _process_counts(config: Config, described: list[Gpu], size: ModelSize, longest_prompt: int | None) -> list[Facts]:
+def _process_counts(config: Config, described: list[Gpu], size: ModelSize, run: Run | None) -> list[Facts]:
     """The smallest counts that the layout allows, each with the least memory that its update needs on a GPU."""
     gpus = described or visible_gpus() or parse_gpus("H100")
     is_fixed = config.dp_shard_size and config.dp_replicate_size
     counts = []
     for factor in (1,) if is_fixed else (1, 2, 4, 8):
         layout = make_layout(config, factor * fewest_processes(config))
-        work = describe_run(config, size, layout, gpus, longest_prompt)
+        work = _workload(config, size, layout, gpus, run)
         least = sum(memory.update(work, training.frugal_rows(work, work.rollout_length)).values())
         prompts = prompts_per_step(config, layout.data_parallel_size)
         counts.append({"processes": layout.processes, "prompts_per_step": prompts, "gpu_memory_bytes": least})

@@ -4,6 +4,7 @@ import re
 from importlib.util import find_spec
 
 from rlcli.config.axolotl.tables import SUPERVISED_FORMATS
+from rlcli.config.in_memory import stands_for_an_object
 from rlcli.config.specs import SearchPath
 
 FUNCTION_FORMS = "Write it as `module.function` or `file.py:function`"
@@ -14,6 +15,8 @@ _HUB_ID_OR_FOLDER = re.compile(r"[\w.-]+/[\w.-]+|[\w.~-]*(/[\w.=-]+)+/?")
 
 
 def is_function_path(path: str) -> bool:
+    if stands_for_an_object(path):
+        return True
     return bool(_IN_FILE.fullmatch(path) or (_DOTTED.fullmatch(path) and not path.endswith(".py")))
 
 
@@ -52,12 +55,12 @@ def transform_problem(path: str, search: SearchPath) -> str | None:
     if module in SUPERVISED_FORMATS and not (search.find(f"{module}.py") or search.find(module) or find_spec(module)):
         return (
             f"`{written}` is one of Axolotl's formats for supervised data, which rlcli does not have. Remove `type`, "
-            "and name the prompt's column in `prompt_field`. To join columns, or to leave out a conversation's last "
-            "answer, write a transform as in docs/data.md."
+            "and name the prompt's column in `prompt_field`. To train on its answers, add `warm_start`. To join "
+            "columns, write a transform as in docs/data.md."
         )
     return None
 
 
 def transform_path(name: str) -> str:
     """As in Axolotl, a module alone means its `default`."""
-    return name if "." in name or ":" in name else f"{name}.default"
+    return name if "." in name or ":" in name or stands_for_an_object(name) else f"{name}.default"

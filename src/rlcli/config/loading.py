@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from rlcli.config.axolotl.tables import CONVERTED, COUNTERPARTS, LEFTOVERS, REFUSED, RENAMED
 from rlcli.config.axolotl.translation import translate
+from rlcli.config.in_memory import stands_for_an_object, without_objects
 from rlcli.config.keys import FIELDS, with_override, with_settings
 from rlcli.config.origin import COMMAND_LINE, Origin, dotted, key_path, section_of, without_indices
 from rlcli.config.rules import broken_rules
@@ -46,7 +47,11 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 
 
 def parse_config(data: Mapping[str, Any]) -> Config:
-    return _read(data, places={}, folder=None, strict=False).checked()
+    return read_mapping(data).checked()
+
+
+def read_mapping(data: Mapping[str, Any], strict: bool = False) -> Reading:
+    return _read(data, places={}, folder=None, strict=strict)
 
 
 def read_config(path: Path, overrides: Mapping[str, Any], strict: bool = False) -> Reading:
@@ -64,8 +69,11 @@ def read_config(path: Path, overrides: Mapping[str, Any], strict: bool = False) 
 
 
 def _read(data: Mapping[str, Any], places: Mapping[KeyPath, str], folder: Path | None, strict: bool) -> Reading:
+    data, objects = without_objects(data)
     draft = translate(data, places, [Path.cwd(), *([folder] if folder else [])])
-    origin = Origin(draft.places, notes=draft.notes, for_transforms=draft.for_transforms)
+    if draft.get("rewards.workers") is None and objects and _has_reward_objects(data):
+        draft.offer("rewards.workers", 0, "trl.reward_funcs")  # So that a closure sees and changes its real variables.
+    origin = Origin(draft.places, notes=draft.notes, for_transforms=draft.for_transforms, objects=objects)
     written = set(_set_paths(data)) | set(_set_paths(draft.data))
     config, errors = _validate(draft.data)
     problems: dict[KeyPath, str] = {}  # A value that fits no branch of a union is reported once per branch.
@@ -86,6 +94,14 @@ def _read(data: Mapping[str, Any], places: Mapping[KeyPath, str], folder: Path |
         config._origin = origin
         found += broken_rules(config)
     return Reading(config, [origin.locate(problem) for problem in found], origin.warnings)
+
+
+def _has_reward_objects(data: Any, is_in_rewards: bool = False) -> bool:
+    if isinstance(data, dict):
+        return any(_has_reward_objects(value, is_in_rewards or key == "reward_funcs") for key, value in data.items())
+    if isinstance(data, list):
+        return any(_has_reward_objects(item, is_in_rewards) for item in data)
+    return is_in_rewards and isinstance(data, str) and stands_for_an_object(data)
 
 
 def _set_paths(value: Any, path: KeyPath = ()) -> Iterator[KeyPath]:

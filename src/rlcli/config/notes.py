@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from rlcli.config.axolotl.templates import template_note
+from rlcli.config.mix import reward_lists, reward_table
 from rlcli.config.schema import Config
 from rlcli.config.trl_section import TrlConfig
 
@@ -46,11 +47,13 @@ def doubtful_values(config: Config) -> Iterator[str]:
         yield "`learning_rate` is 0, so the weights will not change. Raise it, for example to 1e-6."
     if config.trl.top_k == 1:
         yield "`trl.top_k` is 1, so a group's completions are all the same and nothing is learned. Raise it, or use 0."
+    if config.warm_start and config.warm_start.learning_rate == 0:
+        yield "`warm_start.learning_rate` is 0, so the supervised steps will change nothing. Raise it."
+    if config.has_rl and config.trl.num_generations == 1 and config.teacher and reward_table(config).rewards:
+        yield "`trl.num_generations` is 1, so the rewards are logged but teach nothing. To learn from them, raise it."
     yield from _doubtful_loss(config.trl)
     texts = {f"rollout.stop[{index}]": stop for index, stop in enumerate(config.rollout.stop)}
-    for key in ("datasets", "test_datasets"):
-        for index, source in enumerate(getattr(config, key)):
-            texts[f"{key}[{index}].system_prompt"] = source.system_prompt or ""
+    texts |= {f"{key}.system_prompt": source.system_prompt or "" for key, source in config.all_datasets.items()}
     for key, text in texts.items():
         if "\n" not in text and (escape := _UNREAD_ESCAPE.search(text)):
             yield (
@@ -76,10 +79,21 @@ def config_notes(config: Config, processes: int = 1) -> Iterator[str]:
     yield from config._origin.notes
     if note := template_note(config.chat_template):
         yield note
-    for reason, keys in chain(_overruled_keys(config, processes), _idle_in_loss(config), _idle_in_rollouts(config)):
-        if changed := [key for key in keys if _differs_from_default(config, key)]:
+    idle = (
+        _idle_in_sources(config),
+        _overruled_keys(config, processes),
+        _idle_in_loss(config),
+        _idle_in_rollouts(config),
+    )
+    named: set[str] = set()
+    for reason, keys in chain(*idle):
+        if changed := [key for key in keys if _differs_from_default(config, key) and key not in named]:
+            named.update(changed)
             yield f"No effect {reason}: {', '.join(changed)}."
-    if config.updates_per_step > 1:
+    for index, source in enumerate(config.warm_start.datasets if config.warm_start else []):
+        if source.reward_funcs or source.reward_weights:
+            yield f"No effect on examples, which are not scored: the rewards of warm_start.datasets[{index}]."
+    if config.updates_per_step > 1 and config.has_rl:
         yield (
             f"Each step makes {config.updates_per_step} updates. "
             "`max_steps` and the schedule count steps, where Axolotl counts updates."
@@ -90,6 +104,25 @@ def note_without_images(config: Config) -> None:
     keys = ["processor_kwargs", "image_size", "freeze_mm_modules"]
     if changed := [key for key in keys if getattr(config, key) != Config.model_fields[key].default]:
         log.info(f"No effect without images in the data: {', '.join(changed)}.")
+
+
+def _idle_in_sources(config: Config) -> Iterator[tuple[str, list[str]]]:
+    """What goes unused because of where the run's signal comes from."""
+    filters, lists = ["rollout.filter_zero_std", "rollout.active_sampling"], reward_lists(config).values()
+    if not config.has_rl:
+        of_loss = [f"trl.{key}" for key in config.trl.loss_keys]
+        yield "without RL", ["teacher", "objective", "num_epochs", "rollout.async_steps", *filters, *of_loss]
+    elif config.teacher:
+        yield "with a `teacher`, from whom every group learns", filters
+    if not any(listed.rewards for listed in lists):
+        yield "without rewards", ["rewards", "trl.scale_rewards", "objective.max_reward_clip"]
+    elif all(listed.key != "trl" for listed in lists):
+        yield "as every dataset has its own", ["trl.reward_funcs", "trl.reward_weights"]
+    best = ["metric_for_best_model", "greater_is_better"]
+    if not config.has_held_out_data:
+        yield "without evaluation data", ["load_best_model_at_end", "early_stopping_patience", *best]
+    elif not config.tracks_best:
+        yield "without `load_best_model_at_end` or `early_stopping_patience`", best
 
 
 def _overruled_keys(config: Config, processes: int) -> Iterator[tuple[str, list[str]]]:
@@ -128,7 +161,7 @@ def _overruled_keys(config: Config, processes: int) -> Iterator[tuple[str, list[
         yield "on the `constant` schedule", ["warmup_steps", "warmup_ratio"]
     if config.lr_scheduler in ("constant", "constant_with_warmup"):
         yield "on a constant schedule", ["lr_scheduler_kwargs"]
-    if not config.test_datasets and not config.val_set_size:
+    if not config.has_held_out_data:
         yield "without evaluation data", ["eval_steps", "evals_per_epoch", "trl.num_generations_eval"]
     elif config.eval_steps:
         yield "beside `eval_steps`", ["evals_per_epoch"]
@@ -183,4 +216,6 @@ def _differs_from_default(config: Config, key: str) -> bool:
     if section is None:
         return False
     value, default = getattr(section, name), type(section).model_fields[name].default
-    return bool(value != default and (value or default))  # A value of 0 counts as unset.
+    if key in ("greater_is_better", "trl.off_policy_mask_threshold", "trl.max_tool_calling_iterations"):
+        return value is not None
+    return bool(value != default and (value or default))  # Elsewhere a value of 0 counts as unset.

@@ -41,6 +41,7 @@ class Origin:
     notes: list[str] = field(default_factory=list, compare=False)
     warnings: list[str] = field(default_factory=list, compare=False)
     for_transforms: dict[KeyPath, Any] = field(default_factory=dict, compare=False)
+    objects: dict[str, Any] = field(default_factory=dict, compare=False)  # As `in_memory.py` has taken them out.
 
     def place_of(self, path: KeyPath) -> str | None:
         """The key's own place, or else that of the nearest section around it."""

@@ -1,15 +1,18 @@
 """From a Config to the specs that the parts of a run take."""
 
-from dataclasses import fields
+import re
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rlcli.config import specs
 from rlcli.config.code_paths import transform_path
+from rlcli.config.mix import labels_of, reward_table
 from rlcli.config.schema import Config
-from rlcli.config.sections import DatasetConfig
+from rlcli.config.sections import DatasetConfig, ObjectiveConfig, ToolConfig
 from rlcli.config.specs import FunctionSpec
-from rlcli.config.trl_section import TrlConfig
+from rlcli.config.trl_section import RewardConfig, TrlConfig
 from rlcli.system.secrets import hide_in_data
 
 Spec = TypeVar("Spec")
@@ -60,33 +63,53 @@ def tokenizer_spec(config: Config) -> specs.TokenizerSpec:
 
 
 def data_spec(config: Config) -> specs.DataSpec:
-    lists = {
-        key: [_dataset_spec(config, entry, key, index) for index, entry in enumerate(getattr(config, key))]
-        for key in ("datasets", "test_datasets")
-    }
-    return _copy(specs.DataSpec, config, config.trl, **lists, settings=config.as_written())
+    warm_start = config.warm_start
+    examples = warm_start.datasets if warm_start else []
+    imitates_chats = warm_start is not None and not warm_start.response_field
+    return _copy(
+        specs.DataSpec,
+        config,
+        config.trl,
+        datasets=_dataset_specs(config, "datasets", config.datasets, imitates_chats and not examples),
+        test_datasets=_dataset_specs(config, "test_datasets", config.test_datasets, imitates_chats and not examples),
+        warm_start_datasets=_dataset_specs(config, "warm_start.datasets", examples, imitates_chats),
+        settings=config.as_written(),
+    )
 
 
-def _dataset_spec(config: Config, entry: DatasetConfig, list_key: str, index: int) -> specs.DatasetSpec:
-    key = f"{list_key}[{index}]"
-    transform = None
-    if entry.type and entry.type != "passthrough":
-        transform = FunctionSpec(transform_path(entry.type), f"{key}.type", config.search)
-    place = {"key": key, "index": index, "is_for_evaluation": list_key == "test_datasets"}
-    return _copy(specs.DatasetSpec, entry, search=config.search, transform=transform, **place)
+def _dataset_specs(
+    config: Config, list_key: str, entries: list[DatasetConfig], end_in_answers: bool
+) -> list[specs.DatasetSpec]:
+    weights, objects, sources = reward_table(config).weights, config._origin.objects, []
+    for index, (entry, label) in enumerate(zip(entries, labels_of(entries), strict=True)):
+        key, transform = f"{list_key}[{index}]", None
+        if entry.type and entry.type != "passthrough":
+            transform = FunctionSpec(
+                transform_path(entry.type), f"{key}.type", config.search, in_memory=objects.get(entry.type)
+            )
+        place = {"key": key, "index": index, "is_for_evaluation": list_key == "test_datasets", "label": label}
+        use = {"transform": transform, "reward_weights": weights.get(key, ()), "ends_in_answers": end_in_answers}
+        sources.append(
+            _copy(specs.DatasetSpec, entry, search=config.search, in_memory=objects.get(entry.path), **place, **use)
+        )
+    return sources
 
 
-def _function_specs(config: Config, key: str, entries: list[Any]) -> list[FunctionSpec]:
-    return [_copy(FunctionSpec, entry, config, key=f"{key}[{index}]") for index, entry in enumerate(entries)]
+def _function_specs(config: Config, entries: Mapping[str, RewardConfig | ToolConfig]) -> list[FunctionSpec]:
+    objects = config._origin.objects
+    return [
+        _copy(FunctionSpec, entry, config, key=key, in_memory=objects.get(entry.path)) for key, entry in entries.items()
+    ]
 
 
 def rewards_spec(config: Config) -> specs.RewardsSpec:
-    functions = _function_specs(config, "trl.reward_funcs", config.trl.reward_funcs)
-    return _copy(specs.RewardsSpec, config.rewards, config, functions=functions, weights=config.trl.weights)
+    table = reward_table(config)
+    functions = _function_specs(config, table.rewards)
+    return _copy(specs.RewardsSpec, config.rewards, config, functions=functions, weights=table.usual_weights)
 
 
 def tools_spec(config: Config) -> specs.ToolsSpec:
-    functions = _function_specs(config, "rollout.tools", config.rollout.tools)
+    functions = _function_specs(config, {f"rollout.tools[{i}]": tool for i, tool in enumerate(config.rollout.tools)})
     return _copy(specs.ToolsSpec, config.rollout, config.trl, functions=functions)
 
 
@@ -120,12 +143,21 @@ def stream_spec(config: Config) -> specs.StreamSpec:
         group_size=config.trl.num_generations,
         evaluation_group_size=config.trl.num_generations_eval or config.trl.num_generations,
         shuffles=config.shuffle_merged_datasets,
+        drops_groups=config.rollout.drops_groups and not config.teacher,
+        active_sampling=config.rollout.active_sampling and not config.teacher,
     )
 
 
 def credit_spec(config: Config) -> specs.CreditSpec:
     corrects = bool(config.trl.use_vllm) and config.corrects_sampler
-    return _copy(specs.CreditSpec, config.objective, config.trl, is_gdpo=config.is_gdpo, corrects_every_token=corrects)
+    own = {"weights": reward_table(config).usual_weights, "is_gdpo": config.is_gdpo, "corrects_every_token": corrects}
+    return _copy(specs.CreditSpec, config.objective, config.trl, **own)
+
+
+def supervised_credit_spec() -> specs.CreditSpec:
+    """None of the run's settings for RL applies."""
+    own = {"weights": [], "is_gdpo": False, "corrects_every_token": False, "loss_type": "supervised"}
+    return _copy(specs.CreditSpec, ObjectiveConfig(), TrlConfig(), **own)
 
 
 def _loss_spec(trl: TrlConfig) -> specs.LossSpec:
@@ -145,11 +177,18 @@ def learner_spec(config: Config, pack_length: int) -> specs.LearnerSpec:
         config,
         trl,
         config.objective,
-        loss=_loss_spec(trl),
+        loss=replace(_loss_spec(trl), teacher_weight=config.teacher.weight if config.teacher else 0.0),
         pack_length=pack_length,
         adaptive_kl=(adaptive.target, adaptive.horizon) if adaptive else None,
         ref_model_sync_steps=trl.ref_model_sync_steps if trl.sync_ref_model else None,
+        is_own_teacher=config.teacher is not None and config.teacher.is_the_policy,
     )
+
+
+def supervised_learner_spec(config: Config, pack_length: int) -> specs.LearnerSpec:
+    plain = TrlConfig(router_aux_loss_coef=config.trl.router_aux_loss_coef)
+    own = {"loss": replace(_loss_spec(plain), loss_type="supervised"), "ref_model_sync_steps": None}
+    return _copy(specs.LearnerSpec, config, plain, ObjectiveConfig(), pack_length=pack_length, **own)
 
 
 def optimizer_spec(config: Config) -> specs.OptimizerSpec:
@@ -160,6 +199,30 @@ def output_spec(config: Config) -> specs.OutputSpec:
     inputs = {key: found for key, path in config.input_paths.items() if (found := config.find(path))}
     folder = Path(config.output_dir).expanduser()
     return _copy(specs.OutputSpec, config, folder=folder, inputs=inputs)
+
+
+def best_spec(config: Config) -> specs.BestSpec | None:
+    if not config.tracks_best:
+        return None
+    usual = "teacher/kl" if config.has_rl else "loss"
+    if reward_table(config).rewards:
+        usual = "reward"
+    metric = re.sub("^eval[_/]", "", config.metric_for_best_model or usual)  # transformers' prefix.
+    is_greater_better = config.greater_is_better
+    if metric == "loss" and config.has_rl:  # Axolotl's configs name this, and RL has no held-out loss.
+        metric, is_greater_better = usual, None
+    if is_greater_better is None:
+        is_greater_better = not metric.endswith(("loss", "kl"))
+    return _copy(specs.BestSpec, config, metric=metric, greater_is_better=is_greater_better)
+
+
+def algorithm_name(config: Config) -> str:
+    if not config.has_rl:
+        return "SFT"
+    of_rewards = "GDPO" if config.is_gdpo else "GRPO"
+    if not config.teacher:
+        return of_rewards
+    return f"{of_rewards} and distillation" if reward_table(config).rewards else "distillation"
 
 
 def report_spec(config: Config) -> specs.ReportSpec:
@@ -173,7 +236,11 @@ def report_spec(config: Config) -> specs.ReportSpec:
         config.trl,
         settings=settings(),
         changed_settings=settings(exclude_defaults=True),
-        algorithm="GDPO" if config.is_gdpo else "GRPO",
+        algorithm=algorithm_name(config),
+        weights=reward_table(config).usual_weights,
+        is_supervised=not config.has_rl,
+        has_teacher=config.has_rl and config.teacher is not None,
+        best=best_spec(config),
         is_model_local=config.find(config.base_model) is not None,
         wandb=wandb if config.logs_to_wandb else None,
     )

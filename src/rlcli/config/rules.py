@@ -12,16 +12,15 @@ from rlcli.config.code_paths import (
     transform_path,
     transform_problem,
 )
+from rlcli.config.mix import labels_of, reward_lists, reward_table
 from rlcli.config.schema import Config
 
 
 def broken_rules(config: Config) -> Iterator[str]:
     trl = config.trl
-    weights, rewards = trl.reward_weights, len(trl.reward_funcs)
-    if weights is not None and len(weights) != rewards:
-        yield f"`trl.reward_weights` has {len(weights)} values for {rewards} rewards. Give one each."
-    elif weights is not None and not any(weights):
-        yield "`trl.reward_weights` are all 0, so nothing would be learned. Raise at least one."
+    yield from _broken_rewards(config)
+    yield from _broken_mix(config)
+    yield from _broken_teacher(config)
     if config.rl == "gdpo" and trl.multi_objective_aggregation == "sum_then_normalize":
         yield (
             "`trl.multi_objective_aggregation` is `sum_then_normalize`, which is GRPO, but `rl` is `gdpo`. "
@@ -64,18 +63,65 @@ def broken_rules(config: Config) -> Iterator[str]:
     yield from _impossible_paths(config)
 
 
+def _broken_rewards(config: Config) -> Iterator[str]:
+    lists, needs_rewards = reward_lists(config), config.has_rl and not config.teacher
+    given = {"trl": (config.trl.reward_weights, config.trl.reward_funcs)}
+    given |= {key: (config.all_datasets[key].reward_weights, listed.rewards) for key, listed in lists.items()}
+    for key, (weights, rewards) in given.items():
+        if weights is not None and len(weights) != len(rewards):
+            yield f"`{key}.reward_weights` has {len(weights)} values for {len(rewards)} rewards. Give one each."
+        elif weights is not None and not any(weights) and needs_rewards:
+            yield f"`{key}.reward_weights` are all 0, so nothing would be learned. Raise at least one."
+    if not needs_rewards:
+        return
+    if config.trl.num_generations < 2:
+        yield (
+            "`trl.num_generations` must be at least 2, because a completion is judged against the others in its group."
+        )
+    unscored = [key for key, listed in lists.items() if not listed.rewards]
+    if len(unscored) == len(lists):
+        advice = "For supervised steps alone, set `max_steps: 0`" if config.warm_start else "Or set a `teacher`"
+        yield f"`trl.reward_funcs` is missing. List the rewards, each as a path such as `rewards.score`. {advice}."
+    elif unscored:
+        yield f"`{unscored[0]}` has no rewards. Give it `reward_funcs`, or give the run `trl.reward_funcs`."
+
+
+def _broken_mix(config: Config) -> Iterator[str]:
+    lists = {"datasets": config.datasets, "test_datasets": config.test_datasets}
+    if config.warm_start:
+        lists["warm_start.datasets"] = config.warm_start.datasets
+    for key, entries in lists.items():
+        shares, labels = [entry.share for entry in entries], labels_of(entries)
+        if any(shares) and None in shares:
+            yield f"`{key}[{shares.index(None)}]` has no `share`, but another entry has. Give one to each, or to none."
+        for index, label in enumerate(labels):
+            if label in labels[:index]:
+                yield f"`{key}[{index}].label`: two datasets are called `{label}`. Rename one."
+
+
+def _broken_teacher(config: Config) -> Iterator[str]:
+    if not (teacher := config.teacher) or not config.has_rl:
+        return
+    if teacher.is_the_policy and not teacher.context_field and not reward_table(config).rewards:
+        yield "`teacher` is the model itself, which knows nothing more. Set its `model`, `server` or `context_field`."
+    if teacher.server and config.trl.temperature != 1:
+        yield (
+            "`teacher.server`: vLLM scores given tokens only at temperature 1, and the policy's log-probs are at "
+            f"{config.trl.temperature:g}. Set `trl.temperature: 1`, or remove `server` to load `teacher.model` here."
+        )
+
+
 def _impossible_paths(config: Config) -> Iterator[str]:
-    for index, reward in enumerate(config.trl.reward_funcs):
+    for key, reward in reward_table(config).rewards.items():
         if not is_function_path(reward.path) and not is_model_path(reward.path, config.search):
             advice = f"{FUNCTION_FORMS}, or give a reward model's Hub id or folder"
             if meant_function(reward.path, config.search):
                 advice = function_advice(reward.path, config.search)
-            yield f"`trl.reward_funcs[{index}]`: `{reward.path}` cannot name a reward. {advice}."
+            yield f"`{key}`: `{reward.path}` cannot name a reward. {advice}."
     for index, tool in enumerate(config.rollout.tools):
         if not is_function_path(tool.path):
             advice = function_advice(tool.path, config.search)
             yield f"`rollout.tools[{index}]`: `{tool.path}` cannot name a tool. {advice}."
-    for key, sources in (("datasets", config.datasets), ("test_datasets", config.test_datasets)):
-        for index, source in enumerate(sources):
-            if source.type and (problem := transform_problem(transform_path(source.type), config.search)):
-                yield f"`{key}[{index}].type`: {problem}"
+    for key, source in config.all_datasets.items():
+        if source.type and (problem := transform_problem(transform_path(source.type), config.search)):
+            yield f"`{key}.type`: {problem}"

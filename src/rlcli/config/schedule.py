@@ -10,6 +10,7 @@ from rlcli.system.errors import UserError
 log = logging.getLogger(__name__)
 
 DEFAULT_SAVE_STEPS = 500
+SHARE_BETWEEN_EVALUATIONS = 0.1  # Of a run that chooses its best model.
 
 
 def fewest_processes(config: Config) -> int:
@@ -44,6 +45,8 @@ def _explain(config: Config, processes: int, unit: int) -> str:
 
 def make_schedule(config: Config, rows: int, data_parallel_size: int = 1) -> Schedule:
     prompts, group = prompts_per_step(config, data_parallel_size), config.trl.num_generations
+    if not config.has_rl:
+        return _schedule(config, prompts, 0, rows)
     if (asked := _batch_size(config, data_parallel_size)) % group:
         log.info(
             f"A batch of {asked} is not a whole number of groups of {group}, so a step has "
@@ -61,14 +64,27 @@ def make_schedule(config: Config, rows: int, data_parallel_size: int = 1) -> Sch
         )
     if config.trl.loss_type == "cispo" and (cap := config.trl.upper_epsilon) < 1:
         log.warning(f"`cispo` caps the ratio at `trl.epsilon_high`, so {cap} scales every gradient down. 5 is usual.")
+    return _schedule(config, prompts, steps, rows)
+
+
+def warm_start_schedule(config: Config, examples: int) -> Schedule:
+    """`config` is the warm start's own."""
+    assert config.warm_start
+    per_step = config.warm_start.examples_per_step
+    steps = config.warm_start.max_steps or math.ceil(examples / per_step)
+    return _schedule(config, per_step, steps, examples, "The warm start")
+
+
+def _schedule(config: Config, prompts: int, steps: int, rows: int, subject: str = "The run") -> Schedule:
     warmup = _warmup_steps(config, steps)
-    if warmup >= steps:
-        log.info(f"The run ends after {steps} steps, within its {warmup} of warm-up, below the full learning rate.")
+    if warmup >= steps > 0:
+        log.info(f"{subject} ends after {steps} steps, within its {warmup} of warm-up, below the full learning rate.")
 
     def from_count_per_epoch(count: int | None) -> int | None:
         return count and _share_of(steps, 1 / (count * config.num_epochs))  # With `max_steps`, of the whole run.
 
-    eval_steps = config.eval_steps or from_count_per_epoch(config.evals_per_epoch) or steps
+    usual_eval_steps = SHARE_BETWEEN_EVALUATIONS if config.tracks_best else steps
+    eval_steps = config.eval_steps or from_count_per_epoch(config.evals_per_epoch) or usual_eval_steps
     by_strategy = max(1, rows // prompts) if config.save_strategy == "epoch" else DEFAULT_SAVE_STEPS
     save_steps = config.save_steps or from_count_per_epoch(config.saves_per_epoch) or by_strategy
     return Schedule(

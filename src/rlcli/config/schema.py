@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from rlcli.config.fields import (
     Count,
@@ -16,7 +16,7 @@ from rlcli.config.fields import (
     Texts,
     Whole,
 )
-from rlcli.config.origin import Origin
+from rlcli.config.origin import Origin, section_of
 from rlcli.config.sections import (
     DatasetConfig,
     FsdpConfig,
@@ -25,7 +25,9 @@ from rlcli.config.sections import (
     RewardsConfig,
     RolloutConfig,
     SpecialTokens,
+    TeacherConfig,
     VllmConfig,
+    WarmStartConfig,
 )
 from rlcli.config.specs import OptimizerName, ResizeAlgorithm, SearchPath
 from rlcli.config.trl_section import TrlConfig
@@ -73,8 +75,10 @@ class Config(Section):
     """Keep a multimodal model's vision tower and its projection as they are."""
 
     rl: Literal["grpo", "gdpo"]
-    """The algorithm."""
-    trl: TrlConfig
+    """The algorithm. A run without rewards needs none."""
+    trl: TrlConfig = TrlConfig()
+    warm_start: WarmStartConfig | None = None
+    teacher: TeacherConfig | None = None
     vllm: VllmConfig = VllmConfig()
     rewards: RewardsConfig = RewardsConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -122,8 +126,8 @@ class Config(Section):
     """Only sets the default of `prompts_per_step`. `pack_length` governs memory."""
     gradient_accumulation_steps: Count = 1
     """Only sets the default of `prompts_per_step`."""
-    max_steps: Count | None = None
-    """Steps to train for. Wins over `num_epochs`."""
+    max_steps: Whole | None = None
+    """Steps of RL. Wins over `num_epochs`. With `warm_start`, 0 stops after it, which is plain SFT."""
     num_epochs: Positive = 1.0
     """Passes over the data."""
     seed: Annotated[Whole, Field(lt=2**32)] = 42
@@ -210,6 +214,14 @@ class Config(Section):
     """Another way to give `eval_steps`."""
     eval_on_start: bool = True
     """Evaluate before the first step."""
+    load_best_model_at_end: bool = False
+    """The result is the model of the best evaluation, and not that of the last step."""
+    metric_for_best_model: Text | None = None
+    """A key of `eval.jsonl`, or a reward's name. Unset: `reward`, or without rewards `teacher/kl` or `loss`."""
+    greater_is_better: bool | None = None
+    """Unset: unless the metric ends in `loss` or `kl`."""
+    early_stopping_patience: Count | None = None
+    """Stop after so many evaluations in a row that are no better than the best."""
     logging_steps: Positive = 1
     """Print every this many steps, or every this share of the run. `metrics.jsonl` has every step."""
     log_rollouts_steps: Whole = 1
@@ -231,8 +243,27 @@ class Config(Section):
 
     _origin: Origin = Origin()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_for_the_kind_of_run(cls, data: Any) -> Any:
+        """A run with no rewards or no RL need not name what only those use."""
+        if not isinstance(data, dict):
+            return data
+        data = {key: value for key, value in data.items() if value is not None}
+        warm_start, steps = data.get("warm_start"), data.get("max_steps")
+        if steps in (-1, "") or (steps == 0 and warm_start is None):  # As in Axolotl, these mean unset.
+            del data["max_steps"]
+        if data.get("max_steps") == 0 and isinstance(warm_start, dict):
+            own = {key: warm_start[key] for key in ("learning_rate", "datasets") if warm_start.get(key) is not None}
+            if "datasets" in own and "datasets" not in data:
+                data["warm_start"] = warm_start | {"datasets": None}
+            return {"rl": "grpo"} | own | data
+        if "teacher" in data:
+            return {"rl": "grpo"} | data
+        return data
+
     @field_validator(
-        "max_steps",
+        "early_stopping_patience",
         "eval_steps",
         "evals_per_epoch",
         "save_steps",
@@ -267,6 +298,26 @@ class Config(Section):
         return self.rl == "gdpo" or self.trl.multi_objective_aggregation == "normalize_then_sum"
 
     @property
+    def has_rl(self) -> bool:
+        return self.max_steps != 0
+
+    @property
+    def has_held_out_data(self) -> bool:
+        return bool(self.test_datasets or self.val_set_size)
+
+    @property
+    def tracks_best(self) -> bool:
+        return self.has_held_out_data and bool(self.load_best_model_at_end or self.early_stopping_patience)
+
+    @property
+    def all_datasets(self) -> dict[str, DatasetConfig]:
+        """By key, such as `test_datasets[0]`."""
+        lists = {"datasets": self.datasets, "test_datasets": self.test_datasets}
+        if self.warm_start:
+            lists["warm_start.datasets"] = self.warm_start.datasets
+        return {f"{key}[{index}]": entry for key, entries in lists.items() for index, entry in enumerate(entries)}
+
+    @property
     def updates_per_step(self) -> int:
         return self.trl.num_iterations * self.objective.n_minibatches
 
@@ -286,9 +337,9 @@ class Config(Section):
         """By key, what the config names to be read as a model or as data. Some may be on the Hub."""
         keys = ("base_model", "tokenizer_config", "lora_model_dir", "chat_template_jinja")
         paths = {key: path for key in keys if (path := getattr(self, key))}
-        for key in ("datasets", "test_datasets"):
-            paths |= {f"{key}[{index}].path": source.path for index, source in enumerate(getattr(self, key))}
-        return paths
+        if self.teacher and self.teacher.model and not self.teacher.server:
+            paths["teacher.model"] = self.teacher.model
+        return paths | {f"{key}.path": source.path for key, source in self.all_datasets.items()}
 
     @property
     def logs_to_wandb(self) -> bool:
@@ -310,8 +361,8 @@ class Config(Section):
     def as_written(self) -> dict[str, Any]:
         """Every setting, and the keys of dataset entries that only a transform reads."""
         settings = self.model_dump(mode="json")
-        for (data_key, index, name), value in self._origin.for_transforms.items():
-            settings[str(data_key)][index][name] = value
+        for path, value in self._origin.for_transforms.items():
+            section_of(settings, path)[path[-1]] = value
         return settings
 
     def find(self, path: str) -> Path | None:

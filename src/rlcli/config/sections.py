@@ -1,10 +1,26 @@
 """The nested sections of a config. The docstrings here are the reference in docs/config.md."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from rlcli.config.fields import Count, Label, PathAlone, Port, Positive, Section, Share, Text, Texts, Whole, listed
+from rlcli.config.fields import (
+    Count,
+    Label,
+    NonNegative,
+    Number,
+    PathAlone,
+    Port,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Texts,
+    Whole,
+    listed,
+)
+from rlcli.config.trl_section import RewardConfig
 
 
 class DatasetConfig(Section):
@@ -26,6 +42,50 @@ class DatasetConfig(Section):
     """The column to use as the user's message."""
     system_prompt: Text | None = None
     """A system message for every prompt that has none."""
+    label: Annotated[Label, Field(pattern=r"^[^/]+$")] | None = None
+    """The dataset's name in logs, without a slash. Unset: from its path."""
+    share: Positive | None = None
+    """Its share of the prompts, whatever its size. Shares are normalised. Give one to every entry, or to none."""
+    reward_funcs: Annotated[list[RewardConfig], BeforeValidator(listed)] | None = None
+    """This dataset's rewards, in place of `trl.reward_funcs`."""
+    reward_weights: list[Number] | None = None
+    """Their weights. Unset: all 1, or `trl.reward_weights` for the run's rewards."""
+
+
+class WarmStartConfig(Section):
+    response_field: Text | None = None
+    """The column with the response to imitate. Unset: the rows' own assistant messages."""
+    max_steps: Count | None = None
+    """Supervised steps before RL. Unset: one pass over the examples."""
+    learning_rate: NonNegative | None = None
+    """Their peak learning rate. Unset: the run's."""
+    examples_per_step: Count = 16
+    """Their batch size, on all processes together."""
+    datasets: list[DatasetConfig] = []
+    """The examples, with the keys of `datasets`. Unset: the training rows."""
+
+
+class TeacherConfig(Section):
+    model: Text | None = None
+    """A Hub id or a folder, which may hold an adapter. Unset: the server's model, or the policy as RL began."""
+    weight: Positive = 1.0
+    """A token's advantage gains this times the teacher's log-prob of it, less the policy's."""
+    context_field: Text | None = None
+    """A column that only the teacher reads, before the prompt."""
+    server: Text | None = None
+    """A running vLLM server that holds the teacher, as `host:port` or `http://host:port`."""
+
+    @field_validator("server")
+    @classmethod
+    def _is_an_address(cls, value: str) -> str:
+        found = re.fullmatch(r"(?:http://)?(?P<address>[^/@\s]+:(?P<port>\d{1,5}))(?:/v1)?/?", value)
+        if not found or int(found["port"]) >= 2**16:
+            raise ValueError("should be `host:port` or `http://host:port`")
+        return found["address"]
+
+    @property
+    def is_the_policy(self) -> bool:
+        return not self.model and not self.server
 
 
 class ToolConfig(PathAlone):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from rlcli.config.in_memory import InMemory
+
 LossType = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo", "dppo", "score_centering"]
 Loss = LossType | Literal["supervised"]  # The last is the warm start's.
 CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
@@ -43,6 +45,7 @@ class FunctionSpec:
     search: SearchPath
     kwargs: dict[str, Any] | None = None
     name: str | None = None
+    in_memory: InMemory | None = None  # If it was given as an object, for which `path` then stands.
 
 
 @dataclass(frozen=True)
@@ -141,12 +144,18 @@ class DatasetSpec:
     revision: str | None
     prompt_field: str | None
     system_prompt: str | None
+    label: str
+    share: float | None
+    reward_weights: tuple[float | None, ...]  # Of all the run's rewards. None for those that it does not list.
+    ends_in_answers: bool  # Its conversations hold what the warm start imitates, which is no part of the prompt.
+    in_memory: InMemory | None
 
 
 @dataclass(frozen=True)
 class DataSpec:
     datasets: list[DatasetSpec]
     test_datasets: list[DatasetSpec]
+    warm_start_datasets: list[DatasetSpec]
     val_set_size: float
     dataset_exact_deduplication: bool
     sequence_len: int | None
@@ -158,7 +167,7 @@ class DataSpec:
 @dataclass(frozen=True)
 class RewardsSpec:
     functions: list[FunctionSpec]
-    weights: list[float]
+    weights: list[float]  # The usual ones. Each task has those of its dataset.
     timeout: float
     workers: int
     on_error: Literal["fail", "skip"]
@@ -233,6 +242,10 @@ class CreditSpec:
     mask_truncated_completions: bool
     corrects_every_token: bool  # Otherwise only the tokens from older weights get an importance ratio.
 
+    @property
+    def is_supervised(self) -> bool:
+        return self.loss_type == "supervised"
+
 
 @dataclass(frozen=True)
 class AdaptiveEntropySpec:
@@ -268,11 +281,17 @@ class LossSpec:
     router_aux_loss_coef: float | None
     correction_mode: CorrectionMode
     correction_bounds: tuple[float | None, float]
+    teacher_weight: float = 0.0
 
     @property
     def has_own_correction(self) -> bool:
         """Its ratio is to the sampler's probability, so it takes no second ratio for that."""
         return self.loss_type in ("dppo", "score_centering")
+
+    @property
+    def compares_with_others(self) -> bool:
+        """Every token's log-prob is set against the sampler's or the teacher's."""
+        return self.has_own_correction or self.off_policy_mask_threshold is not None or bool(self.teacher_weight)
 
 
 @dataclass(frozen=True)
@@ -287,6 +306,7 @@ class LearnerSpec:
     adaptive_kl: tuple[float, float] | None  # The target and the horizon.
     ref_model_sync_steps: int | None  # None: the reference stays as it began.
     ref_model_mixup_alpha: float
+    is_own_teacher: bool = False
 
 
 @dataclass(frozen=True)
@@ -347,6 +367,16 @@ class OutputSpec:
 
 
 @dataclass(frozen=True)
+class BestSpec:
+    """How a run chooses among its evaluations."""
+
+    metric: str
+    greater_is_better: bool
+    load_best_model_at_end: bool
+    early_stopping_patience: int | None
+
+
+@dataclass(frozen=True)
 class ReportSpec:
     settings: dict[str, Any]  # Every key with its value, without secrets.
     changed_settings: dict[str, Any]  # Those that are not at their defaults.
@@ -361,6 +391,9 @@ class ReportSpec:
     num_completions_to_print: int | None
     use_tensorboard: bool
     wandb: dict[str, Any] | None  # The `wandb_` keys without that prefix, if the run logs there.
+    is_supervised: bool
+    has_teacher: bool
+    best: BestSpec | None
 
     @property
     def tuning(self) -> str:

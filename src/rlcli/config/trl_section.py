@@ -31,8 +31,8 @@ class RewardConfig(PathAlone):
 
 
 class TrlConfig(Section):
-    reward_funcs: Annotated[list[RewardConfig], BeforeValidator(listed), Field(min_length=1)]
-    """The rewards: each a path, or a mapping with `path`, `name` and `kwargs`."""
+    reward_funcs: Annotated[list[RewardConfig], BeforeValidator(listed)] = []
+    """The rewards: each a path, or a mapping with `path`, `name` and `kwargs`. RL needs them, or a `teacher`."""
     reward_weights: list[Number] | None = None
     """One weight per reward. Unset: all 1."""
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None = None
@@ -40,8 +40,8 @@ class TrlConfig(Section):
     scale_rewards: RewardScale = "group"
     """Whose standard deviation divides GRPO's advantages. `true` is `group`, `false` is `none`. `mean` is MaxRL."""
 
-    num_generations: Integer = 8
-    """Completions per prompt, at least 2."""
+    num_generations: Count = 8
+    """Completions per prompt: at least 2, unless there is a `teacher`."""
     num_generations_eval: Count | None = None
     """Completions per prompt in evaluation. Unset: `num_generations`."""
     generation_batch_size: Count | None = None
@@ -161,17 +161,17 @@ class TrlConfig(Section):
             return "group" if value else "none"
         return value
 
-    @field_validator("num_generations")
-    @classmethod
-    def _groups_need_two(cls, value: int) -> int:
-        if value < 2:
-            raise ValueError("must be at least 2, because a completion is judged against the others in its group")
-        return value
-
     @property
     def upper_epsilon(self) -> float:
         default = 5.0 if self.loss_type == "cispo" else self.epsilon
         return default if self.epsilon_high is None else self.epsilon_high
+
+    @property
+    def loss_keys(self) -> list[str]:
+        """Those that shape the loss of RL."""
+        keys = list(type(self).model_fields)
+        loss = keys[keys.index("loss_type") : keys.index("log_completions")]
+        return [key for key in loss if key not in ("router_aux_loss_coef", "cast_lm_head_to_fp32")]
 
     @property
     def uses_sampler_logprobs(self) -> bool:

@@ -21,6 +21,7 @@ ROLE_ALIASES = {
     "observation": "tool",
     "function_response": "tool",
 }
+ANSWERING_ROLES = ("assistant", "tool")  # What follows a question is written by these.
 LIST_INPUTS = ("tools", "documents")
 VARIABLES_COLUMN = "chat_template_kwargs"
 
@@ -74,9 +75,16 @@ def read_messages(value: Any, template_words: Collection[str]) -> list[Message] 
                 message["content"] = "".join(block["text"] for block in blocks)
         elif not isinstance(content, str) and not message.get("tool_calls"):
             return None
-    if not any(message.get("content") for message in messages):
+    if not any(message.get("content") or message.get("tool_calls") for message in messages):
         return None
     return messages
+
+
+def as_conversation(cell: Any, template_words: Collection[str]) -> list[Message] | None:
+    """As `read_messages`, also for a conversation that a CSV file holds as text."""
+    if isinstance(cell, str) and looks_like_messages(cell):
+        cell = parse_cell(cell)
+    return read_messages(cell, template_words)
 
 
 def _with_usual_keys(message: Message) -> Message:
@@ -107,7 +115,7 @@ def read_template_inputs(row: dict[str, Any], origin: str) -> dict[str, Any]:
     for name in LIST_INPUTS:
         entries = _structured(row, name, r"""\s*\[\s*\{\s*["']""", origin)
         if entries and is_list_of_dicts(entries):
-            inputs[name] = _without_padding(entries)
+            inputs[name] = without_padding(entries)
     return inputs
 
 
@@ -137,10 +145,10 @@ def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None}
 
 
-def _without_padding(value: Any) -> Any:
+def without_padding(value: Any) -> Any:
     """Arrow also gives every tool the parameters of all the others, as nulls. Only a `default` may mean its null."""
     if isinstance(value, list):
-        return [_without_padding(item) for item in value]
+        return [without_padding(item) for item in value]
     if isinstance(value, dict):
-        return {key: _without_padding(item) for key, item in value.items() if item is not None or key == "default"}
+        return {key: without_padding(item) for key, item in value.items() if item is not None or key == "default"}
     return value

@@ -10,6 +10,7 @@ from rlcli.config.specs import DatasetSpec
 from rlcli.data.cells import cell_text
 from rlcli.data.messages import LIST_INPUTS, VARIABLES_COLUMN, text_of
 from rlcli.data.prompt_images import unread_image_column
+from rlcli.data.prompts import CONVERSATION_COLUMNS
 from rlcli.data.renderer import TAG, Renderer
 from rlcli.data.table import check_size
 from rlcli.system.errors import UserError, did_you_mean, first_line
@@ -18,7 +19,6 @@ from rlcli.types import Message, Task
 log = logging.getLogger(__name__)
 
 ANSWER_COLUMNS = ("answer", "solution", "label", "target", "ground_truth", "output", "response", "completion")
-CONVERSATION_COLUMNS = ("messages", "conversation", "conversations")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FINAL_ANSWER = re.compile(r"(\\boxed\{.+\}|#### *\S+|</answer>)[\s.$\\\])]*$")
 _FINISHED = re.compile(r"""([.!?。！？\d]["')*$]*|[}\]]\$*|</\w+>|\n```|^\w+)\n*$""")  # noqa: RUF001
@@ -163,7 +163,7 @@ class PromptChecker:
             log.warning(
                 f"`{key}`: {self._answered:,} of {rows} end in what looks like the assistant's whole answer, such as "
                 f"{self._first_answered.origin}. The model would read it and go on from there. Leave it out with a "
-                f'`type:` transform that returns {{"{column}": row["{column}"][:-1]}}.'
+                f'`type:` transform that returns {{"{column}": row["{column}"][:-1]}}, or add `warm_start`.'
             )
         for name, count in self._unused.items():
             place = f"does not reach the prompt in {count:,} of {rows}, such as {self._first_unused[name]}"

@@ -1,24 +1,63 @@
 """From a row to its task: a prompt, which is text or a list of messages, and the images that go with it."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from rlcli.config.specs import DatasetSpec
-from rlcli.data.messages import looks_like_messages, parse_cell, read_messages, read_template_inputs
+from rlcli.data.messages import (
+    ANSWERING_ROLES,
+    as_conversation,
+    looks_like_messages,
+    parse_cell,
+    read_messages,
+    read_template_inputs,
+    text_of,
+)
 from rlcli.data.prompt_images import place_images, refuse_other_media, with_images_as_objects
 from rlcli.data.renderer import Renderer
 from rlcli.data.table import Record
 from rlcli.system.errors import UserError
 from rlcli.types import Message, Task
 
+CONVERSATION_COLUMNS = ("messages", "conversation", "conversations")
+
+
+def prompt_column(source: DatasetSpec, columns: Collection[str]) -> str:
+    if source.prompt_field or "prompt" in columns or not source.ends_in_answers:
+        return source.prompt_field or "prompt"
+    return next((name for name in CONVERSATION_COLUMNS if name in columns), "prompt")
+
 
 def read_task(record: Record, source: DatasetSpec, renderer: Renderer) -> Task:
     """The row as it is, without anything that the config adds to its prompt."""
-    column = source.prompt_field or "prompt"
+    column = prompt_column(source, record.row)
     others = {name: value for name, value in record.row.items() if name not in (column, "prompt")}
-    prompt, images = place_images(_read_prompt(record, column, renderer), others, source, record.origin)
+    prompt, answer = _read_prompt(record, column, renderer), list[Message]()
+    if source.ends_in_answers:
+        prompt, answer = _apart_from_answer(prompt, others, renderer)
+    prompt, images = place_images(prompt, others, source, record.origin)
     refuse_other_media(prompt, others, bool(images), record.origin)
     columns = {name: with_images_as_objects(value) for name, value in record.row.items() if name != "prompt"}
-    return Task(prompt, columns, record.origin, source.path, images, read_template_inputs(others, record.origin))
+    inputs = read_template_inputs(others, record.origin)
+    return Task(prompt, columns, record.origin, source.label, images, inputs, answer, source.reward_weights)
+
+
+def _apart_from_answer(
+    prompt: str | list[Message], others: dict[str, Any], renderer: Renderer
+) -> tuple[str | list[Message], list[Message]]:
+    """The prompt up to the user's last words, and what follows them. That may stand in a column of its own."""
+    if isinstance(prompt, list):
+        asked = [place for place, message in enumerate(prompt, 1) if message["role"] not in ANSWERING_ROLES]
+        if asked and prompt[asked[-1] :]:
+            return prompt[: asked[-1]], prompt[asked[-1] :]
+    question = prompt if isinstance(prompt, str) else text_of(prompt[-1])
+    for name in CONVERSATION_COLUMNS:
+        conversation = as_conversation(others.get(name), renderer.template_words) or []
+        for place, message in enumerate(conversation, 1):
+            if message["role"] not in ANSWERING_ROLES and text_of(message).strip() == question.strip():
+                return conversation[:place] if isinstance(prompt, str) else prompt, conversation[place:]
+    return prompt, []
 
 
 def _read_prompt(record: Record, column: str, renderer: Renderer) -> str | list[Message]:

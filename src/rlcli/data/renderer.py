@@ -78,6 +78,10 @@ class Renderer:
         text = self.apply_template(messages, variables, continue_final_message=True)
         return _with_one_opening_tag(text, prompt[-1].get("content"))
 
+    def conversation(self, messages: list[Message], template_inputs: Mapping[str, Any]) -> str:
+        """As `text`, for a conversation whose last turn has ended."""
+        return self.apply_template(self.with_instructions(messages), self.row_variables(template_inputs))
+
     def row_variables(self, template_inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a row's inputs that the template gets. The config's tools replace a row's, as only they can run."""
         variables = {name: value for name, value in template_inputs.items() if name in self.template_words}

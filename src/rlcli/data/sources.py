@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import datasets
 import httpx
 
+from rlcli.config.in_memory import no_longer_here, stands_for_an_object
 from rlcli.config.specs import DatasetSpec
 from rlcli.data.files import FORMATS, ROWS_PER_BATCH, format_suffix, read_arrow, read_file
 from rlcli.data.table import Record, Table
@@ -73,6 +74,10 @@ def _default_split(source: DatasetSpec, splits: Splits) -> str:
 
 
 def _find_splits(source: DatasetSpec) -> Splits:
+    if source.in_memory:
+        return _given_splits(source, source.in_memory.get())
+    if stands_for_an_object(source.path):
+        raise no_longer_here(source.key, source.path)
     if local := source.search.find(source.path):
         return _local_splits(source, local)
     if source.path in FORMATS.values() and source.data_files:  # As in `load_dataset("json", data_files=...)`.
@@ -85,6 +90,13 @@ def _find_splits(source: DatasetSpec) -> Splits:
         raise UserError(f"`{source.key}.path`: there is no `{source.path}` in {folders}.")
     loaded = datasets.load_dataset(source.path, source.name, data_files=source.data_files, revision=source.revision)
     return {name: partial(ArrowSplit, split, f"{source.path} {name}") for name, split in loaded.items()}
+
+
+def _given_splits(source: DatasetSpec, given: datasets.Dataset | datasets.DatasetDict) -> Splits:
+    splits = given if isinstance(given, datasets.DatasetDict) else {ANY_SPLIT: given}
+    if any(split.format["type"] == "custom" for split in splits.values()):
+        raise UserError(f"`{source.key}` has a transform from `with_transform`, which would be lost. Use `map` for it.")
+    return {name: partial(ArrowSplit, split, f"{source.label} {name}".strip()) for name, split in splits.items()}
 
 
 def _local_splits(source: DatasetSpec, local: Path) -> Splits:

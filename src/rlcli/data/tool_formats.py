@@ -11,6 +11,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from trl import chat_template_utils as templates
 
+from rlcli.data.messages import text_of
 from rlcli.data.renderer import TAG, CompletionDecoder, Renderer
 from rlcli.types import Message
 
@@ -63,6 +64,10 @@ class NativeFormat:
         ids: list[int] = self._tokenizer.encode(added, add_special_tokens=False, verbose=False)
         return ids[1:] if ids[0] in decoder.end_ids else ids  # Some templates open a result with the turn's last token.
 
+    def as_history(self, exchange: list[Message]) -> list[Message]:
+        """Calls, results and the answer, as the template must get them once the user has spoken again."""
+        return exchange
+
     def _added_by(self, results: list[Message], variables: dict[str, Any], add_generation_prompt: bool) -> str:
         """What the template adds to a made-up conversation, because the real one is never rendered again."""
         call = _call({"name": results[0]["name"], "arguments": {}})
@@ -102,8 +107,21 @@ class TagFormat:
     def encode_results(
         self, messages: Sequence[Message], decoder: CompletionDecoder, template_inputs: Mapping[str, Any]
     ) -> list[int]:
-        results = (f"\n<tool_response>{_defused(m['content'], self._markers)}</tool_response>\n" for m in messages)
-        return list(self._tokenizer.encode("".join(results), add_special_tokens=False, verbose=False))
+        results = "".join(map(self.written, messages))
+        return list(self._tokenizer.encode(results, add_special_tokens=False, verbose=False))
+
+    def written(self, message: Message) -> str:
+        """A result, or the assistant's text with its calls, as it stands within the assistant's one turn."""
+        text = text_of(message)
+        if message["role"] == "tool":
+            return f"\n<tool_response>{_defused(text, self._markers)}</tool_response>\n"
+        if "<tool_call>" in text:
+            return text
+        calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or [])
+        return text + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+
+    def as_history(self, exchange: list[Message]) -> list[Message]:
+        return [{"role": "assistant", "content": "".join(map(self.written, exchange))}]
 
 
 ToolFormat = NativeFormat | TagFormat

@@ -61,7 +61,9 @@ class Transform:
             parameters = inspect.signature(factory).parameters.values()
             if any(p.name == "dataset_idx" or p.kind is p.VAR_KEYWORD for p in parameters):
                 factory = partial(factory, dataset_idx=index)
-            made = factory(_as_settings(settings))
+            # A function object is mostly written for a row, as for `Dataset.map`. Axolotl's are written for a `cfg`.
+            takes_row = spec.in_memory and next((p.name for p in parameters), None) not in ("cfg", "config")
+            made = import_callable(spec) if takes_row else factory(_as_settings(settings))
         except (Exception, SystemExit) as error:
             advice = "It gets the config, and returns a function of one row."
             raise UserError(f"{call} failed. {advice}\n{user_traceback(error)}") from None

@@ -13,7 +13,7 @@ MARK = "rlclimark"
 
 def with_end_of_template(end_ids: list[int], renderer: Renderer, stops: Sequence[str]) -> list[int]:
     """`end_ids`, and the template's end of turn if none of them is part of it."""
-    closing, tokenizer = _after_answer(renderer), renderer.tokenizer
+    closing, tokenizer = after_answer(renderer), renderer.tokenizer
     found = TAG.search(closing)
     if not found or set(end_ids) & set(tokenizer.encode(closing, add_special_tokens=False)):
         return end_ids
@@ -31,7 +31,8 @@ def with_end_of_template(end_ids: list[int], renderer: Renderer, stops: Sequence
     return end_ids
 
 
-def _after_answer(renderer: Renderer) -> str:
+def after_answer(renderer: Renderer) -> str:
+    """All that the template writes after the assistant's text."""
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
     try:
         return renderer.apply_template(chat, {}).partition(MARK)[2]

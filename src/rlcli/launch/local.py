@@ -15,6 +15,7 @@ from rlcli.system import interrupts, network
 from rlcli.system.errors import RunError, UserError
 from rlcli.system.scratch import scratch_folder
 from rlcli.system.watchdog import WatchedProcess
+from rlcli.types import OnStep
 
 POLL_SECONDS = 0.1
 
@@ -48,7 +49,7 @@ class Nodes:
         return self.main_address or network.LOOPBACK
 
 
-def launch(config: Config, processes: int, nodes: Nodes) -> None:
+def launch(config: Config, processes: int, nodes: Nodes, on_step: OnStep) -> None:
     """Run this node's share of the processes until all have ended, and raise what the first one to fail raised."""
     make_layout(config, processes)
     nodes.check(processes)
@@ -67,14 +68,14 @@ def launch(config: Config, processes: int, nodes: Nodes) -> None:
         command = [sys.executable, "-P", "-m", "rlcli.launch.agent", *flags, "--no-python", *mailbox.worker_command]
         torchrun = WatchedProcess(command, _environment(local_processes, nodes), output=None)
         try:
-            _wait(torchrun, mailbox, local_processes)
+            _wait(torchrun, mailbox, local_processes, on_step)
         except interrupts.Interrupted as interrupt:
             if nodes.rank * local_processes in mailbox.pids() and not mailbox.endings():
                 mailbox.terminate_workers()
                 # The leader saves a checkpoint. Other nodes learn that it is done by losing their connection.
                 expected = [RunError] if nodes.rank else []
                 with suppress(interrupts.Interrupted, *expected):
-                    _wait(torchrun, mailbox, local_processes)
+                    _wait(torchrun, mailbox, local_processes, on_step)
             raise interrupt from None
         finally:
             torchrun.stop()
@@ -88,7 +89,7 @@ def _environment(processes: int, nodes: Nodes) -> dict[str, str]:
     return defaults | dict(os.environ)
 
 
-def _wait(torchrun: WatchedProcess, mailbox: Mailbox, processes: int) -> None:
+def _wait(torchrun: WatchedProcess, mailbox: Mailbox, processes: int, on_step: OnStep) -> None:
     while True:
         # In this order, so that a process that reports and then exits is never taken for one that vanished.
         status = torchrun.exit_code
@@ -97,6 +98,8 @@ def _wait(torchrun: WatchedProcess, mailbox: Mailbox, processes: int) -> None:
         if len(pids) == processes:
             mailbox.remove_job()
         endings = mailbox.endings()
+        for row in mailbox.take_steps():
+            on_step(row)
         if crashed := dead - {ending.rank for ending in endings}:  # This is the cause of any error of the others.
             raise crash_error(min(crashed))
         for ending in endings:

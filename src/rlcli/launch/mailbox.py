@@ -61,6 +61,17 @@ class Mailbox:
                 was_sent = True
         return was_sent
 
+    def put_step(self, row: dict[str, Any]) -> None:
+        self._put(f"step-{time.monotonic_ns():020}", row)
+
+    def take_steps(self) -> list[dict[str, Any]]:
+        """The rows of metrics that the leader has put since the last call, in order."""
+        rows = []
+        for path in sorted(self.folder.glob("step-*")):
+            rows.append(pickle.loads(path.read_bytes()))
+            path.unlink()
+        return rows
+
     def put_ending(self, rank: int, error: BaseException | None) -> None:
         self._put(f"ending-{rank}", Ending(rank, error, time.time()))
 

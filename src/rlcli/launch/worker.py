@@ -44,7 +44,7 @@ def _run_job(mailbox: Mailbox, rank: int) -> BaseException | None:
         else:
             from rlcli.commands.train import run_process
 
-            run_process(config)
+            run_process(config, mailbox.put_step)
     except BaseException as error:
         return _for_the_launcher(error, rank)
     return None

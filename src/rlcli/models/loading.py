@@ -65,13 +65,18 @@ def _check_folder(spec: ModelSpec) -> None:
 
 def end_of_turn_ids(spec: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Every id that the model's own files say ends a turn."""
+    return sorted({token for ids in end_ids_by_source(spec, model_config, tokenizer) for token in ids})
+
+
+def end_ids_by_source(
+    spec: ModelSpec, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> list[list[int]]:
+    """Those of the tokenizer, the config and the generation config, as far as each names any."""
     sources: list[Any] = [tokenizer, model_config.get_text_config()]
     with suppress(OSError):  # The file is optional.
         sources.append(GenerationConfig.from_pretrained(spec.source, revision=spec.revision or "main"))
-    ids: set[int] = set()
-    for named in (getattr(source, "eos_token_id", None) for source in sources):
-        ids.update([named] if isinstance(named, int) else named or [])
-    return sorted(ids)
+    named = (getattr(source, "eos_token_id", None) for source in sources)
+    return [[ids] if isinstance(ids, int) else list(ids) for ids in named if ids not in (None, [])]
 
 
 def skeleton(spec: ModelSpec, model_config: PreTrainedConfig) -> Any:

@@ -5,6 +5,7 @@ The constants for CUDA, NCCL and vLLM are allowances, which `rlcli selftest` com
 """
 
 import math
+from dataclasses import replace
 
 from rlcli.models.head import GPU_VOCABULARY_CHUNK
 from rlcli.planning.plan import GIB, Rows
@@ -32,11 +33,31 @@ def resident(work: Workload) -> dict[str, int]:
     frozen = work.frozen * work.width * share
     if work.is_quantised:  # Four-bit weights are never sharded.
         frozen = work.model.linear * QUANTISED_BYTES + (work.frozen - work.model.linear) * work.width * share
-    return {
+    held = {
         "weights": int(frozen + work.trained * 4 * share),
         "optimiser": int(work.trained * STATE_BYTES[work.optimizer] * share),
         "reference": int(work.trained * 4 * share) if work.has_reference else 0,
     }
+    if work.teacher:
+        held["teacher"] = resident(_of_teacher(work))["weights"]
+    elif work.is_own_teacher:
+        held["teacher"] = int(work.trained * 4 * share)
+    return held
+
+
+def _of_teacher(work: Workload) -> Workload:
+    """The run as the teacher's own model sees it."""
+    assert work.teacher
+    own = replace(work, model=work.teacher, teacher=None, prompt_length=work.prompt_length + work.teacher_context)
+    return replace(own, is_frozen=True, is_quantised=work.teacher.is_stored_in_four_bits, reshards=True)
+
+
+def _teacher_pass(work: Workload, rows: Rows) -> int:
+    """A forward pass alone keeps nothing of a layer once the next has begun."""
+    own = _of_teacher(work)
+    tokens, _ = _fullest_row(own, rows.pack_length)
+    activations = _layer_bytes(own, rows) + _logit_bytes(own, tokens)
+    return _working_weights(own, rows) + activations // work.layout.context
 
 
 def update(work: Workload, rows: Rows) -> dict[str, int]:
@@ -47,13 +68,10 @@ def update(work: Workload, rows: Rows) -> dict[str, int]:
     activations = _activations(work, rows) + _passing_gradients(work)
     if work.optimizer == "adamw_torch":  # Unfused, it holds a root of every second moment once the passes are over.
         activations = max(activations, gradients - working)
-    return {
-        "weights": held["weights"] + working,
-        "gradients": gradients,
-        "optimiser": held["optimiser"],
-        "reference": held["reference"],
-        "activations": activations,
-    }
+    if work.teacher:  # It scores before the update, when there are no gradients yet.
+        activations = max(activations, _teacher_pass(work, rows) - gradients - working)
+    weights = held.pop("weights") + working
+    return {"weights": weights, "gradients": gradients, **held, "activations": activations}
 
 
 def trainer_overhead(work: Workload) -> int:
@@ -93,26 +111,35 @@ def _passing_gradients(work: Workload) -> int:
 
 def _activations(work: Workload, rows: Rows) -> int:
     shape = work.model.shape
-    tokens, completions = _fullest_row(work, rows.pack_length)
-    # Each completion attends to a copy of its prompt's keys and values. SDPA needs them for every query head.
-    keys = tokens + completions * work.prompt_length
-    key_bytes = 2 * keys * (shape.key_width if work.uses_flash else shape.query_width) * work.width
-    layer = tokens * _layer_bytes_per_token(work) + key_bytes
+    tokens, _ = _fullest_row(work, rows.pack_length)
+    layer = _layer_bytes(work, rows)
     kept = shape.layers * layer
     if rows.gradient_checkpointing:  # Each layer's input, and one layer recomputed.
         # Trained embeddings are float32 outside FSDP, and the residual stream takes their type.
         residual_width = 4 if work.trains_base and work.layout.processes == 1 else work.width
         kept = shape.layers * tokens * shape.hidden * residual_width + layer
     backward = tokens * (3 * shape.intermediate * work.width + 3 * shape.hidden * 4)
-    logits = min(tokens, TOKEN_CHUNK) * min(shape.vocabulary, GPU_VOCABULARY_CHUNK) * (4 + work.width)
-    return int((kept + max(backward, logits)) / work.layout.context)
+    return int((kept + max(backward, _logit_bytes(work, tokens))) / work.layout.context)
+
+
+def _layer_bytes(work: Workload, rows: Rows) -> int:
+    shape = work.model.shape
+    tokens, completions = _fullest_row(work, rows.pack_length)
+    # Each completion attends to a copy of its prompt's keys and values. SDPA needs them for every query head.
+    keys = tokens + completions * work.prompt_length
+    key_bytes = 2 * keys * (shape.key_width if work.uses_flash else shape.query_width) * work.width
+    return int(tokens * _layer_bytes_per_token(work) + key_bytes)
+
+
+def _logit_bytes(work: Workload, tokens: int) -> int:
+    return min(tokens, TOKEN_CHUNK) * min(work.model.shape.vocabulary, GPU_VOCABULARY_CHUNK) * (4 + work.width)
 
 
 def _fullest_row(work: Workload, pack_length: int) -> tuple[int, float]:
     """Its tokens and its completions."""
     if not work.model.shares_prompts:
         return work.rollout_length, 0
-    tokens = max(min(pack_length, work.prompts * work.group_length), work.rollout_length)
+    tokens = max(min(pack_length, work.step_length), work.rollout_length)
     groups, rest = divmod(tokens, work.group_length)
     return tokens, groups * work.group_size + math.ceil(max(0, rest - work.prompt_length) / work.completion_length)
 

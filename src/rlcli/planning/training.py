@@ -51,7 +51,7 @@ def choose_rows(work: Workload, room: int) -> Rows | None:
     choices = work.choices
     shortest = wanted = longest = choices.pack_length or work.rollout_length
     if work.model.shares_prompts and not choices.pack_length:
-        wanted = work.group_length
+        wanted = max(work.group_length, shortest)
         longest = max(wanted, EFFICIENT_GPU_ROW * work.layout.context)
 
     def longest_that_fits(checkpointing: bool) -> int:

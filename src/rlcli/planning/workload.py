@@ -111,6 +111,11 @@ class Workload:
     reshards: bool = True
     uses_flash: bool = True
     reward_bytes: int = 0  # Of reward models, which load on the first GPU.
+    teacher: ModelSize | None = None  # One that is loaded beside the policy, and sharded like it.
+    is_own_teacher: bool = False  # Then there is another copy of the trained weights.
+    teacher_context: int = 0  # The tokens that a teacher reads besides the prompt.
+    examples: int = 0  # In a step of the warm start.
+    example_length: int = 0  # Of the longest, with its prompt.
 
     choices: Choices = field(default_factory=Choices)
     running_server: RunningServer | None = None
@@ -124,7 +129,7 @@ class Workload:
     def for_evaluation(self, model: ModelSpec) -> "Workload":
         """With no update, there is no optimiser's state and no reference, and the server never sleeps."""
         choices = replace(self.choices, sleeps=False)
-        work = replace(self, trains=False, optimizer="sgd", has_reference=False, choices=choices)
+        work = replace(self, trains=False, optimizer="sgd", has_reference=False, is_own_teacher=False, choices=choices)
         return replace(work, is_frozen=model.is_frozen, is_quantised=model.is_quantised)
 
     @property
@@ -146,7 +151,12 @@ class Workload:
 
     @property
     def rollout_length(self) -> int:
-        return self.prompt_length + self.completion_length
+        """Of the longest sequence, which may be an example of the warm start."""
+        return max(self.prompt_length + self.completion_length, self.example_length)
+
+    @property
+    def step_length(self) -> int:
+        return max(self.prompts * self.group_length, self.examples * self.example_length)
 
     @property
     def group_length(self) -> int:

@@ -12,6 +12,7 @@ from rlcli.config.specs import ReportSpec
 from rlcli.reporting.exploits import WORDING, Trick
 from rlcli.reporting.findings import MESSAGES, Finding
 from rlcli.reporting.logs import History, Row, is_number, mean_of, values_of
+from rlcli.reporting.metrics import dataset_rewards
 from rlcli.reporting.trends import SHORT_WINDOW, WINDOW, Fall, FallWatch, onset, trend
 
 GROUPS_TO_VARY_IN = 32
@@ -58,6 +59,9 @@ class Diagnosis:
         self._weights = spec.weights if spec else []
         self._masks_cut_off = bool(spec and spec.mask_truncated_completions)
         self._is_shuffled = spec is None or spec.settings["shuffle_merged_datasets"]
+        self.is_supervised = bool(spec and spec.is_supervised)
+        self.has_teacher = bool(spec and spec.has_teacher)
+        self.learns_from_rewards = spec is None or (bool(spec.weights) and not spec.is_supervised)
         self._has_had_signal = False
         self._unscored: defaultdict[str, _Streak] = defaultdict(_Streak)
         self._flat: defaultdict[str, _Streak] = defaultdict(_Streak)
@@ -75,7 +79,11 @@ class Diagnosis:
         """Returns the findings that are new."""
         self._new = []
         self.history.steps.append(row)
-        self._check_signal(row)
+        self._check_updates(row)
+        if self.is_supervised:  # Its completions are the data's.
+            return self._new
+        if not self.has_teacher:
+            self._check_signal(row)
         self._check_rewards(row)
         self._check_tools(row)
         self._check_lengths(row)
@@ -89,7 +97,7 @@ class Diagnosis:
         self._new = []
         self.history.evaluations.append(row)
         earlier = comparable(self.history.evaluations)[:-1]
-        if earlier and is_number(row.get("reward")):
+        if earlier and is_number(row.get("reward")) and not self.is_supervised:
             best = max(earlier, key=lambda past: past["reward"])
             if held_out_change(best, row) < -SURE_OF_EVALUATION:
                 contrast = ", while the training reward rises" if self.trend("reward") > 0 else ""
@@ -103,6 +111,8 @@ class Diagnosis:
         if shares and (not self._has_had_signal or (len(shares) == WINDOW and fmean(shares) >= MAX_WITHOUT_SIGNAL)):
             how_many = f"only {1 - fmean(shares):.0%} of groups have" if min(shares) < 1 else "no group has"
             self._note(row, "no signal", how_many=how_many)
+
+    def _check_updates(self, row: Row) -> None:
         if (row.get("sampler/signal_lost") or 0) > MAX_SIGNAL_LOST:
             self._note(row, "signal lost", limit=MAX_SIGNAL_LOST)
         recent = self.history.steps[-SHORT_WINDOW:]
@@ -113,7 +123,10 @@ class Diagnosis:
         for name, weight in self.weighted_rewards().items():
             key, unscored, flat = f"rewards/{name}", self._unscored[name], self._flat[name]
             groups, scored = row.get("groups", 0), 1 - (row.get(f"{key}/missing_ratio") or 0)
-            unscored.add(row["step"], groups, scored)
+            listing = _groups_that_list(name, row)
+            if groups and not listing:
+                continue
+            unscored.add(row["step"], listing, scored)
             # A reward for one dataset scores none of another's rows, which in unshuffled data come in long stretches.
             has_seen_all_rows = row.get("epoch", 0) >= 1 and not unscored.hits
             if has_seen_all_rows or (unscored.is_telling and self._is_shuffled):
@@ -143,6 +156,8 @@ class Diagnosis:
     def _check_lengths(self, row: Row) -> None:
         if self._masks_cut_off and row.get("completions/clipped_ratio") == 1:
             self._note(row, "all masked")
+        if not self.learns_from_rewards:  # A teacher judges each token, however the completion ends.
+            return
         cut_off = self._latest("completions/clipped_ratio")
         if len(cut_off) == WINDOW and min(cut_off) > MAX_CUT_OFF:
             self._note(row, "cut off", share=fmean(cut_off))
@@ -281,6 +296,14 @@ class Diagnosis:
     def trend(self, key: str) -> int:
         steps = self.history.steps
         return trend(values_of(steps[:WINDOW], key), self._latest(key)) if len(steps) >= 2 * WINDOW else 0
+
+
+def _groups_that_list(reward: str, row: Row) -> float:
+    """Of a step's groups, those whose datasets have this reward."""
+    if not (labels := dataset_rewards(row)):
+        return float(row.get("groups", 0))
+    listing = [label for label in labels if f"datasets/{label}/rewards/{reward}/mean" in row]
+    return float(sum(row[f"datasets/{label}/groups"] for label in listing))
 
 
 def comparable(evaluations: list[Row]) -> list[Row]:

@@ -1,11 +1,13 @@
 """Progress on the console: a line per step, and below them a live bar if it is a terminal."""
 
 import logging
+import shlex
 import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from pathlib import Path
 from statistics import fmean
 
 import datasets
@@ -14,9 +16,10 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from rlcli.config.specs import ReportSpec
 from rlcli.reporting.findings import Finding
 from rlcli.reporting.logs import History, Row, mean_of
-from rlcli.reporting.metrics import reward_means
+from rlcli.reporting.metrics import dataset_rewards, reward_means
 from rlcli.reporting.terminal import say, show_section, show_table
 from rlcli.system.text import content_as_text, shortened
 from rlcli.types import Batch, Message, Metrics
@@ -25,8 +28,10 @@ EXAMPLES_IN_SUMMARY = 4
 
 
 class Display:
-    def __init__(self, console: Console, steps: int) -> None:
+    def __init__(self, console: Console, steps: int, is_warm_start: bool = False) -> None:
         self._console = console
+        self._step_name = "warm start step" if is_warm_start else "step"
+        self._is_warm_start = is_warm_start
         self._steps = steps
         self._recent_seconds: deque[float] = deque(maxlen=20)
         columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
@@ -42,26 +47,30 @@ class Display:
     def step(self, step: int, metrics: Metrics, printed: bool) -> None:
         self._recent_seconds.append(metrics["time/step"] or 0.0)
         left = f"{timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))} left"
-        self._bar.update(self._task, completed=step, description=f"reward {number(metrics['reward'])}, {left}")
-        if printed:
-            # Each part has its rank: on a narrow terminal the highest go first.
-            self._say_in_one_line(
-                (f"step {step:>{len(str(self._steps))}}/{self._steps} | reward {number(metrics['reward'])}", 0),
-                (_each_reward(metrics), 2),
-                (f" | no signal {metrics['frac_reward_zero_std']:4.0%}", 1),
-                (f" | grad norm {number(metrics['grad_norm'])}", 3),
-                (f" | KL {number(metrics['kl'], '.4f', missing='off')}", 7 if metrics["kl"] is None else 4),
-                (f" | loss {number(metrics['loss'], ' .3f')}", 6),
-                (f" | {metrics['tokens_per_second']:.0f} tokens/s", 5),
-                (f" | {left}", 8),  # The bar shows it too.
-            )
+        loss = number(metrics["loss"], " .3f")
+        scores = [(f" | loss {loss.strip()}", 0)] if self._is_warm_start else _score_parts(metrics)
+        headline = [text.removeprefix(" | ") for text, rank in scores if rank == 0]
+        self._bar.update(self._task, completed=step, description=", ".join([*headline, left]))
+        if not printed:
+            return
+        # Each part has its rank: on a narrow terminal the highest go first.
+        parts = [(f"{self._step_name} {step:>{len(str(self._steps))}}/{self._steps}", 0), *scores]
+        if reward_means(metrics):
+            parts.append((f" | no signal {metrics['frac_reward_zero_std']:4.0%}", 1))
+        parts.append((f" | grad norm {number(metrics['grad_norm'])}", 3))
+        if not self._is_warm_start:
+            parts.append((f" | KL {number(metrics['kl'], '.4f', missing='off')}", 7 if metrics["kl"] is None else 4))
+            parts.append((f" | loss {loss}", 6))
+        parts += [(f" | {metrics['tokens_per_second']:.0f} tokens/s", 5), (f" | {left}", 8)]  # The bar shows the last.
+        self._say_in_one_line(*parts)
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
-        self._say_in_one_line(
-            (f"eval at step {step} | reward {number(metrics['reward'])}", 0),
-            (_each_reward(metrics), 2),
-            (f" | {metrics['completions/mean_length']:.1f} tokens", 1),
-        )
+        parts = [(f"eval at {self._step_name} {step}", 0), *_score_parts(metrics)]
+        if "loss" in metrics:
+            parts.append((f" | loss {number(metrics['loss'])}", 0))
+        if "completions/mean_length" in metrics:
+            parts.append((f" | {metrics['completions/mean_length']:.1f} tokens", 1))
+        self._say_in_one_line(*parts)
 
     def _say_in_one_line(self, *parts: tuple[str, int]) -> None:
         """A log file gets every part."""
@@ -85,12 +94,14 @@ class Display:
     def summary(self, scores: dict[str, Row], batches: dict[str, Batch]) -> None:
         """Evaluations' scores, and a few answers of those that this process made, with a column for each."""
         latest = list(scores.values())[-1]
-        rows = [
-            [name, *(number(row.get(f"rewards/{name}/mean")) for row in scores.values())]
-            for name in reward_means(latest)
-        ]
-        rows.append(["total reward", *(number(row["reward"]) for row in scores.values())])
-        rows.append(["tokens", *(number(row["completions/mean_length"], ".1f") for row in scores.values())])
+        keys = {name: f"rewards/{name}/mean" for name in reward_means(latest)}
+        if keys:
+            keys |= {f"dataset {label}": f"datasets/{label}/reward" for label in dataset_rewards(latest)}
+            keys["total reward"] = "reward"
+        keys |= {title: key for title, key in (("teacher KL", "teacher/kl"), ("loss", "loss")) if key in latest}
+        rows = [[title, *(number(row.get(key)) for row in scores.values())] for title, key in keys.items()]
+        if "completions/mean_length" in latest:
+            rows.append(["tokens", *(number(row.get("completions/mean_length"), ".1f") for row in scores.values())])
         show_table(self._console, ["trained on" if latest.get("trained_on") else "held-out", *scores], rows)
         examples = [
             [question_of(groups[0].task.prompt), *(_on_one_line(group.episodes[0].text) for group in groups)]
@@ -103,6 +114,16 @@ class Display:
         lines = [f"Step {finding.first_step}: {finding.message.split('. ')[0]}." for finding in findings]
         show_section(self._console, "Diagnosis", [*lines, *doubts] or ["No sign of trouble."])
         self._console.print()
+
+    def next_commands(self, folder: Path, spec: ReportSpec) -> None:
+        purposes = {"chat": "talk to it"}
+        if spec.settings["test_datasets"] or spec.settings["val_set_size"]:
+            purposes["eval"] = "score it beside the model that it began from"
+        if spec.adapter:
+            purposes["merge-lora"] = "make one model of the adapter and its base"
+        commands = {shlex.join(["rlcli", name, str(folder)]): purpose for name, purpose in purposes.items()}
+        width = max(map(len, commands))
+        show_section(self._console, "Next", (f"{line:<{width}}  # {purpose}" for line, purpose in commands.items()))
 
     def influence(self, history: History) -> None:
         if shares := history.influence():
@@ -130,8 +151,20 @@ def silence_this_process() -> None:
     transformers.utils.logging.disable_progress_bar()
 
 
-def _each_reward(metrics: Metrics) -> str:
-    return f" ({', '.join(f'{name} {number(mean)}' for name, mean in reward_means(metrics).items())})"
+def _score_parts(metrics: Metrics) -> list[tuple[str, int]]:
+    """The rewards and the distance from a teacher, as far as the run has them, each with its rank."""
+    parts = []
+    if means := reward_means(metrics):
+        parts += [(f" | reward {number(metrics['reward'])}", 0), (f" ({_listed(means)})", 2)]
+    if means and (by_label := dataset_rewards(metrics)):
+        parts.append((f" | {_listed(by_label)}", 3))
+    if "teacher/kl" in metrics:
+        parts.append((f" | teacher KL {number(metrics['teacher/kl'])}", 0))
+    return parts
+
+
+def _listed(values: Metrics) -> str:
+    return ", ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
 def number(value: float | None, style: str = ".3f", missing: str = "-") -> str:

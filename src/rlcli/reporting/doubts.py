@@ -11,15 +11,36 @@ from rlcli.reporting.diagnosis import (
     held_out_change,
 )
 from rlcli.reporting.exploits import WORDING
-from rlcli.reporting.logs import Row, mean_of
+from rlcli.reporting.logs import Row, is_number, mean_of
 from rlcli.reporting.trends import WINDOW
 
 FEWEST_EVALUATION_PROMPTS = 8
 LEAST_SHARE_VARYING = 0.1  # Of the groups.
+NOTABLE_RISE = 1.1
 
 
 def doubts_of(diagnosis: Diagnosis) -> list[str]:
+    if diagnosis.is_supervised:
+        return list(_of_falling(diagnosis, "loss", "loss"))
+    if not diagnosis.learns_from_rewards:
+        return [*_of_falling(diagnosis, "teacher/kl", "KL from the teacher"), *_of_tricks(diagnosis)]
     return [*_of_learning(diagnosis), *_of_rewards(diagnosis), *_of_evaluation(diagnosis), *_of_tricks(diagnosis)]
+
+
+def _of_falling(diagnosis: Diagnosis, key: str, name: str) -> Iterator[str]:
+    """For a run whose aim is to lower this metric."""
+    scored = [row for row in diagnosis.history.evaluations if is_number(row.get(key))]
+    if len(scored) < 2:
+        yield f"The held-out {name} has not been measured twice, so nothing shows that what is learned carries over."
+        return
+    best, latest = min(scored, key=lambda row: row[key]), scored[-1]
+    if best is scored[0]:
+        yield f"The held-out {name} has not fallen, so nothing shows that the model has learned."
+    elif latest[key] > NOTABLE_RISE * best[key] > 0:
+        yield (
+            f"The held-out {name} rose from {best[key]:.3g} at step {best['step']} to {latest[key]:.3g}, "
+            "so the model may be overfitting."
+        )
 
 
 def _of_learning(diagnosis: Diagnosis) -> Iterator[str]:

@@ -9,7 +9,7 @@ from rlcli.reporting.logs import RESOLVED_CONFIG
 
 MESSAGES = {
     "no signal": "{how_many} a signal, because all completions of a prompt score the same. The task may be too hard or "
-    "too easy, or a reward may be broken. Read the rollouts, raise `trl.num_generations`, or set "
+    "too easy, or a reward may be broken. Read the rollouts, raise `trl.num_generations`, add a `warm_start`, or set "
     "`rollout.active_sampling`.",
     "signal lost": "the correction for sampler mismatch takes away over {limit:.0%} of the signal. Use "
     "`trl.vllm_importance_sampling_mode: token_truncate`, the trainer's precision in `vllm.dtype`, and fewer "
@@ -22,7 +22,7 @@ MESSAGES = {
     "died": "the reward `{name}` has collapsed, beginning at step {since}: every completion since has got {now:.3g}. "
     "Unless the reward itself has broken, lower `learning_rate`, or raise `trl.beta`.",
     "no calls": "no tool was called in {steps} steps, so their use is not being learned. Ask for them in "
-    "`system_prompt`, show a call in the prompt, or warm-start the model on examples with calls.",
+    "`system_prompt`, show a call in the prompt, or add a `warm_start` on examples with calls.",
     "calls fail": "every tool call of {steps} steps has failed. Read the errors in the rollouts, and check the tools.",
     "all masked": "every completion was cut off and masked, so nothing is learned. Raise `trl.max_completion_length`, "
     "or turn off `trl.mask_truncated_completions`.",

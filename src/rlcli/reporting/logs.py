@@ -21,6 +21,7 @@ from rlcli.types import Batch
 METRICS, ROLLOUTS, EVALUATIONS = "metrics.jsonl", "rollouts.jsonl", "eval.jsonl"
 RESOLVED_CONFIG, REPORT = "config.resolved.yaml", "report.html"
 TENSORBOARD_EVENTS, WANDB_RUN_ID = "runs/events.out.tfevents.*.rlcli", "wandb/rlcli-run-id"
+WARM_START = "warm-start"  # A run folder of its own, within the run's.
 
 HIDDEN_ID = -1
 
@@ -127,6 +128,17 @@ class History:
         """Each reward's mean share of the advantage. Nothing for a single reward."""
         shares = {name: mean_of(self.steps, f"rewards/{name}/influence") for name in self.reward_names}
         return {name: share for name, share in shares.items() if share is not None}
+
+
+def where_it_trained(folder: Path, is_supervised: bool) -> Path:
+    """A run without RL has its logs and checkpoints in the folder of its warm start."""
+    return folder / WARM_START if is_supervised and (folder / WARM_START).is_dir() else folder
+
+
+def first_prompt(folder: Path) -> Any:
+    """Of the logged rollouts, or None."""
+    logs = (_rows(where / ROLLOUTS) for where in (folder, folder / WARM_START))
+    return next((row.get("prompt") for rows in logs for row in rows), None)
 
 
 def _rows(log: Path) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Figures that describe a batch, under TRL's names, and an evaluation's scores with their uncertainty."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlcli.types import Batch, Metrics, Observations
+from rlcli.types import Batch, Group, Metrics, Observations
 
 RESAMPLES = 2000
 TOTAL = "weighted total"
@@ -18,17 +19,21 @@ Scores = list[list[float]]  # Of one reward, by prompt, without the missing ones
 
 def batch_metrics(batch: Batch) -> Metrics:
     """Dropped groups count too, so that filtering does not bend the curves."""
+    if not batch.sampled:  # An evaluation by the loss alone.
+        return dict(batch.metrics)
     episodes = [episode for group in batch.sampled for episode in group.episodes]
     metrics: Metrics = {"groups": len(batch.sampled)}
-    totals = [[episode.total_reward for episode in group.episodes] for group in batch.sampled]
-    metrics["reward"], metrics["reward_std"], metrics["reward_sem"] = _statistics(_without_missing(totals))
+    metrics["reward"], metrics["reward_std"], metrics["reward_sem"] = _statistics(_totals(batch.sampled))
+    if batch.shares:
+        metrics["reward"], metrics["reward_sem"] = _by_shares(batch)
     for name in episodes[0].rewards:
-        key = f"rewards/{name}"
-        scores = _without_missing([episode.rewards[name] for episode in group.episodes] for group in batch.sampled)
+        key, scores = f"rewards/{name}", _scores(batch.sampled, name)
         metrics[f"{key}/mean"], metrics[f"{key}/std"], standard_error = _statistics(scores)
         metrics[f"{key}/missing_ratio"] = fmean(episode.rewards[name] is None for episode in episodes)
         metrics[f"{key}/sem"] = standard_error
         metrics[f"{key}/frac_zero_std"] = fmean(len(set(group)) < 2 for group in scores)
+    for label, groups in by_dataset(batch).items():
+        metrics |= _dataset_metrics(label, groups)
     lengths = [episode.sampled_length for episode in episodes]
     metrics |= {
         "completions/mean_length": fmean(lengths),
@@ -39,6 +44,48 @@ def batch_metrics(batch: Batch) -> Metrics:
     # A reward's `log_metric` must not replace one of the above.
     others = _observed(batch) | batch.metrics
     return metrics | {name: value for name, value in others.items() if name not in (*metrics, "step")}
+
+
+def by_dataset(batch: Batch) -> dict[str, list[Group]]:
+    """The groups by label, or nothing if there is only one dataset."""
+    if len(batch.labels) < 2:
+        return {}
+    return {label: [group for group in batch.sampled if group.task.dataset == label] for label in batch.labels}
+
+
+def _dataset_metrics(label: str, groups: list[Group]) -> Metrics:
+    key = f"datasets/{label}"
+    metrics: Metrics = {f"{key}/groups": len(groups), f"{key}/reward": _statistics(_totals(groups))[0]}
+    for name in _own_rewards(groups):
+        metrics[f"{key}/rewards/{name}/mean"] = _statistics(_scores(groups, name))[0]
+    return metrics
+
+
+def _own_rewards(groups: list[Group]) -> list[str]:
+    """The names of the rewards that score any of these groups."""
+    names = groups[0].episodes[0].rewards if groups else {}
+    return [name for index, name in enumerate(names) if any(group.task.is_scored_by(index) for group in groups)]
+
+
+def _by_shares(batch: Batch) -> tuple[float | None, float | None]:
+    """The mean total and its standard error, if each dataset counts for its share and not for its number of rows."""
+    parts = []
+    for label, share in batch.shares.items():
+        mean, _, error = _statistics(_totals([group for group in batch.sampled if group.task.dataset == label]))
+        if mean is not None:
+            parts.append((share, mean, error or 0.0))
+    if not parts:
+        return None, None
+    shares, means, errors = np.array(parts).T
+    return float(shares @ means / shares.sum()), float(np.linalg.norm(shares * errors) / shares.sum())
+
+
+def _totals(groups: list[Group]) -> Scores:
+    return _without_missing([episode.total_reward for episode in group.episodes] for group in groups)
+
+
+def _scores(groups: list[Group], name: str) -> Scores:
+    return _without_missing([episode.rewards[name] for episode in group.episodes] for group in groups)
 
 
 def _without_missing(by_group: Iterable[list[float | None]]) -> Scores:
@@ -83,7 +130,16 @@ def reward_means(metrics: Metrics) -> Metrics:
     return {key.removeprefix("rewards/").removesuffix("/mean"): metrics[key] for key in keys}
 
 
+def dataset_rewards(metrics: Metrics) -> Metrics:
+    """Each dataset's mean total, by its label."""
+    return {
+        found[1]: value for key, value in metrics.items() if (found := re.fullmatch("datasets/([^/]+)/reward", key))
+    }
+
+
 def summarise(batch: Batch, threshold: float) -> dict[str, dict[str, Any]]:
+    if not batch.groups:
+        return {}
     samples = len(batch.groups[0].episodes)
     sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     summary = {}
@@ -103,7 +159,7 @@ def difference(batch: Batch, base: Batch) -> dict[str, dict[str, Any]]:
 
 
 def _scores_by_reward(batch: Batch) -> dict[str, Scores]:
-    names = list(batch.episodes[0].rewards)
+    names = _own_rewards(batch.groups)
     if len(names) > 1:
         names.append(TOTAL)
     return {

@@ -29,8 +29,9 @@ def show_pilot(console: Console, facts: Facts) -> None:
     ]
     show_table(console, ["reward", "weight", "mean", "groups that vary", "correlation with length"], rows)
     show_section(console, f"{facts['prompts']} prompts x {facts['samples']} completions", _signal(facts))
-    show_section(console, f"The best and the worst completion for {facts['best']['origin']}", _examples(facts))
-    show_section(console, "Audit of the rewards", _audit(facts))
+    if facts["rewards"]:
+        show_section(console, f"The best and the worst completion for {facts['best']['origin']}", _examples(facts))
+        show_section(console, "Audit of the rewards", _audit(facts))
     show_section(console, "What to change", (f"- {advice}" for advice in facts["advice"]))
 
     verdict, reason, style = facts["verdict"].replace("_", " "), facts["reason"], STYLES[facts["verdict"]]
@@ -44,15 +45,25 @@ def show_pilot(console: Console, facts: Facts) -> None:
 
 
 def _signal(facts: Facts) -> Iterator[str]:
+    if facts["rewards"]:
+        yield from _solved(facts)
+    if "teacher_kl" in facts:
+        yield f"KL from the teacher: {facts['teacher_kl']:.3f} per token"
+    yield f"length: {facts['mean_length']:.1f} tokens on average, and {facts['clipped_ratio']:.0%} are cut off"
+    if facts.get("tool_calls") is not None:
+        yield f"tool calls per completion: {facts['tool_calls']:.2f}"
+
+
+def _solved(facts: Facts) -> Iterator[str]:
     solved = facts["solved"]
     counts = ", ".join(f"{len(solved[outcome])} {outcome}" for outcome in ("always", "sometimes", "never"))
     yield f"prompts solved, by `{solved['reward']}`: {counts}"
     for outcome in ("always", "never"):
         if origins := solved[outcome]:
             yield f"  {outcome}: {', '.join(origins[:3])}{', ...' if origins[3:] else ''}"
-    yield f"length: {facts['mean_length']:.1f} tokens on average, and {facts['clipped_ratio']:.0%} are cut off"
-    if facts["tool_calls"] is not None:
-        yield f"tool calls per completion: {facts['tool_calls']:.2f}"
+    for label, own in facts["datasets"].items():
+        with_signal = own["frac_groups_with_signal"]
+        yield f"dataset {label}: reward {number(own['mean'])}, and {with_signal:.0%} of groups have a signal"
 
 
 def _examples(facts: Facts) -> Iterator[str]:

@@ -25,18 +25,42 @@ def show_preview(console: Console, facts: dict[str, Any]) -> None:
 
 def _data_sections(facts: dict[str, Any]) -> dict[str, list[str]]:
     example = facts["example"]
-    arguments = example["reward_arguments"]
+    arguments = example["reward_arguments"] if facts["rewards"] else {}
     return {
         f"The model's first prompt ({example['tokens']} tokens)": [
             f"From {example['origin']}:",
-            textwrap.indent(shortened(example["rendered_prompt"], LONGEST_PROMPT), "| ", lambda _: True),
+            _quoted(example["rendered_prompt"]),
         ],
+        "Warm start": list(_warm_start(facts["warm_start"])) if facts["warm_start"] else [],
+        "Teacher": list(_teacher(facts["teacher"])) if facts["teacher"] else [],
         "What a reward gets, with a list entry per completion": [
             f"{name} = [{shortened(repr(values[0]), LONGEST_VALUE)}, ...]" for name, values in arguments.items()
         ],
         "Rewards": list(map(_reward, facts["rewards"])),
+        "Datasets": list(map(_dataset, facts["datasets"])) if facts["datasets"][1:] else [],
         "Prompt lengths": list(_lengths(facts)),
     }
+
+
+def _quoted(text: str) -> str:
+    return textwrap.indent(shortened(text, LONGEST_PROMPT), "| ", lambda _: True)
+
+
+def _warm_start(facts: dict[str, Any]) -> Iterator[str]:
+    yield "{steps:,} steps of {examples_per_step} examples, from {examples:,} of up to {longest} tokens".format(**facts)
+    yield f"What is trained of {facts['origin']}:"
+    yield from map(_quoted, facts["trained_turns"])
+
+
+def _teacher(facts: dict[str, Any]) -> Iterator[str]:
+    yield f"{facts['name']}, with weight {facts['weight']:g}"
+    if facts["rendered_prompt"]:
+        yield from ("Its first prompt:", _quoted(facts["rendered_prompt"]))
+
+
+def _dataset(facts: dict[str, Any]) -> str:
+    rewards = ", ".join(f"{name} x {weight:g}" for name, weight in facts["rewards"].items()) or "no rewards"
+    return f"{facts['label']}: {facts['rows']:,} rows, {facts['share']:.0%} of the prompts, {rewards}"
 
 
 def _reward(reward: dict[str, Any]) -> str:
@@ -57,10 +81,13 @@ def _lengths(facts: dict[str, Any]) -> Iterator[str]:
 def _plan(plan: dict[str, Any]) -> Iterator[str]:
     steps = f"{plan['steps']:,} steps" if plan["steps"] else "steps"
     epochs = f" ({plan['epochs']:.2g} epochs)" if plan["epochs"] else ""
-    yield (
-        f"{plan['algorithm']}: {steps} of {plan['prompts_per_step']} prompts x "
-        f"{plan['num_generations']} completions of up to {plan['max_completion_length']} tokens{epochs}"
-    )
+    if plan["steps"] == 0:
+        yield "SFT: the warm start alone"
+    else:
+        yield (
+            f"{plan['algorithm']}: {steps} of {plan['prompts_per_step']} prompts x "
+            f"{plan['num_generations']} completions of up to {plan['max_completion_length']} tokens{epochs}"
+        )
     yield f"devices: {plan['devices']}; sampler: {plan['sampler']}"
     if plan["parameters"]:
         yield f"trains {plan['trained_parameters']:,} of {plan['parameters']:,} parameters"

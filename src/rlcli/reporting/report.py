@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlcli.config.specs import ReportSpec
+from rlcli.reporting.best import Ranking
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.doubts import doubts_of
 from rlcli.reporting.findings import way_on
-from rlcli.reporting.logs import ROLLOUTS, History, Row, is_number, mean_of
+from rlcli.reporting.logs import ROLLOUTS, WARM_START, History, Row, is_number, mean_of, where_it_trained
 from rlcli.reporting.thumbnails import thumbnail_url
 from rlcli.system.errors import UserError
 from rlcli.system.text import content_as_text, shortened
@@ -25,7 +26,10 @@ MAX_POINTS = 2000
 CURVES = (
     *("reward", "kl", "entropy", "grad_norm", "completions/mean_length", "completions/clipped_ratio"),
     *("frac_reward_zero_std", "sampler/logprob_gap", "time/sampling", "time/rewards", "time/sync", "time/update"),
+    "teacher/kl",
 )
+SUPERVISED_CURVES = ("reward", "loss", "entropy", "grad_norm", "time/update")
+_OF_A_DATASET = re.compile(r"datasets/[^/]+/(reward|rewards/.+/mean)")
 
 SPREAD_STEPS = 200
 LONGEST_TEXT = 12_000
@@ -72,20 +76,32 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
-    folder, spec, history = run.folder, run.spec, History.read(run.folder)
+    spec = run.spec
+    folder = where_it_trained(run.folder, bool(spec and spec.is_supervised))
+    history = History.read(folder)
     step = max((row["step"] for row in history.steps), default=0)
     config, diagnosis = _config_data(spec), Diagnosis(spec, history)
+    ranking = Ranking(spec.best, history, folder) if spec and spec.best else None
     state = "running" if run.is_running else "stopped"
-    if step == config["planned"]:
+    if step == config["planned"] or (ranking and ranking.has_stalled):
         state = "finished"
-    keys = [*CURVES, *(f"rewards/{reward}/mean" for reward in history.reward_names)]
-    per_point = math.ceil(len(history.steps) / MAX_POINTS) or 1
+    rewards = history.reward_names or History(evaluations=history.evaluations).reward_names
+    rows = [*history.steps, *history.evaluations]
+    of_datasets = list({key: None for row in rows for key in row if _OF_A_DATASET.fullmatch(key)})
+    keys = [*CURVES, *(f"rewards/{reward}/mean" for reward in rewards), *of_datasets]
+    if diagnosis.is_supervised:
+        keys = [*SUPERVISED_CURVES, *keys[len(CURVES) :]]
+    elif not diagnosis.learns_from_rewards:
+        keys.remove("frac_reward_zero_std")
+    per_point = _steps_per_point(history)
     return {
         "name": name,
         "state": state,
         "step": step,
         **config,
-        "rewards": history.reward_names,
+        "rewards": rewards,
+        "dataset_curves": [[key, _title_of(key)] for key in of_datasets],
+        "best": ranking.summary(config["planned"] or 0) if ranking and state == "finished" else [],
         "influence": list(history.influence().items()),
         "ranked_differently": mean_of(history.steps, "frac_ranked_differently"),
         "findings": [asdict(found) | {"way_on": way_on(found, folder, spec)} for found in diagnosis.findings.values()],
@@ -94,18 +110,38 @@ def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
         "steps_per_point": per_point,
         "training": _curves(history.steps, keys, per_point),
         "evaluation": _curves(history.evaluations, keys, 1),
+        "warm_start": _warm_start_data(History.read(folder / WARM_START)),
         "rollouts": _read_excerpts(folder / ROLLOUTS, budget),
+    }
+
+
+def _title_of(dataset_key: str) -> str:
+    _, label, rest = dataset_key.split("/", 2)
+    return f"{label}: {'total' if rest == 'reward' else rest.removeprefix('rewards/').removesuffix('/mean')}"
+
+
+def _steps_per_point(history: History) -> int:
+    return math.ceil(len(history.steps) / MAX_POINTS) or 1
+
+
+def _warm_start_data(history: History) -> dict[str, Any]:
+    return {
+        "training": _curves(history.steps, ["loss"], _steps_per_point(history)),
+        "evaluation": _curves(history.evaluations, ["loss", "reward"], 1),
     }
 
 
 def _config_data(spec: ReportSpec | None) -> dict[str, Any]:
     if spec is None:
         return {"planned": None, "about": "", "settings": [], "weights": []}
-    batch = f"{spec.settings['prompts_per_step']} prompts x {spec.settings['trl']['num_generations']} completions"
-    changed = spec.changed_settings
+    settings, changed = spec.settings, spec.changed_settings
+    planned = settings["max_steps"]
+    batch = f"{settings['prompts_per_step']} prompts x {settings['trl']['num_generations']} completions"
+    if spec.is_supervised:
+        planned, batch = settings["warm_start"]["max_steps"], f"{settings['warm_start']['examples_per_step']} examples"
     nested = {f"{key}.{k}": v for key, value in changed.items() if isinstance(value, dict) for k, v in value.items()}
     return {
-        "planned": spec.settings["max_steps"],
+        "planned": planned,
         "about": " · ".join([spec.base_model, spec.algorithm, spec.tuning, batch]),
         "settings": [[key, str(value)] for key, value in (changed | nested).items() if not isinstance(value, dict)],
         "weights": spec.weights,

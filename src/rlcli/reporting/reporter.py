@@ -4,37 +4,63 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from rlcli.config.specs import ReportSpec, Schedule
+from rlcli.reporting.best import Ranking, key_of
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.display import Display
 from rlcli.reporting.doubts import doubts_of
 from rlcli.reporting.findings import Finding, last_good_checkpoint, way_on
-from rlcli.reporting.logs import EVALUATIONS, METRICS, REPORT, ROLLOUTS, History, append_rows, rollout_rows, writing_to
+from rlcli.reporting.logs import (
+    EVALUATIONS,
+    METRICS,
+    REPORT,
+    ROLLOUTS,
+    WARM_START,
+    History,
+    Row,
+    append_rows,
+    rollout_rows,
+    writing_to,
+)
 from rlcli.reporting.metrics import batch_metrics, step_metrics
 from rlcli.reporting.model_card import CARD, write_model_card
 from rlcli.reporting.report import ReportedRun, write_report
 from rlcli.reporting.thumbnails import save_thumbnails
 from rlcli.reporting.trackers import Trackers
 from rlcli.system.errors import UserError, first_line
-from rlcli.types import Batch, Metrics
+from rlcli.types import Batch, Metrics, OnStep
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Reporter:
-    def __init__(self, folder: Path, display: Display, spec: ReportSpec, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        display: Display,
+        spec: ReportSpec,
+        schedule: Schedule,
+        on_step: OnStep | None = None,
+        is_warm_start: bool = False,
+    ) -> None:
         self._folder = folder
         self._display = display
         self._spec = spec
         self._schedule = schedule
-        self._evaluations: dict[str, Batch] = {}
+        self._on_step = on_step
+        self._is_warm_start = is_warm_start
+        self._evaluations: dict[int, Batch] = {}  # Of the first step, the best and the latest, for the summary.
 
     @contextmanager
     def started(self) -> Iterator[None]:
         """Takes up what the folder's logs already hold."""
         earlier = History.read(self._folder)
         self._diagnosis = Diagnosis(self._spec, earlier)
+        self._ranking = Ranking(self._spec.best, self._diagnosis.history, self._folder) if self._spec.best else None
         self._trackers = Trackers(self._folder, self._spec, earlier)
         has_failed = True
         try:
@@ -55,9 +81,11 @@ class Reporter:
         self._trackers.log("train", row)
 
         self._display.step(step, metrics, printed=self._schedule.prints(step))
-        if self._spec.log_completions and self._schedule.prints(step):
+        if self._spec.log_completions and self._schedule.prints(step) and not self._is_warm_start:
             self._display.completions(batch, self._spec.num_completions_to_print)
         self._warn_of(self._diagnosis.add_step(row))
+        if self._on_step:
+            self._on_step(row | ({"warm_start": True} if self._is_warm_start else {}))
 
     def has_evaluated(self, step: int) -> bool:
         """A run may have been stopped between a step's checkpoint and its evaluation, or after both."""
@@ -66,36 +94,79 @@ class Reporter:
     def evaluation(self, step: int, batch: Batch) -> None:
         metrics = batch_metrics(batch)
         row = {"step": step, **metrics}
+        if self._spec.best:
+            key_of(self._spec.best.metric, row)  # A name from `log_metric` can be checked only now.
         append_rows(self._folder / EVALUATIONS, [row])
         self._trackers.log("eval", row)
         self._display.evaluation(step, metrics)
-        self._evaluations["after" if step else "before"] = batch
         self._warn_of(self._diagnosis.add_evaluation(row))
+        earlier = {past: played for past, played in self._evaluations.items() if past == 0 or self.is_best(past)}
+        self._evaluations = earlier | {step: batch}
+
+    @property
+    def keeps_best(self) -> bool:
+        return self._spec.best is not None and self._spec.best.load_best_model_at_end
+
+    @property
+    def has_stalled(self) -> bool:
+        return self._ranking is not None and self._ranking.has_stalled
+
+    def is_best(self, step: int) -> bool:
+        return self.best_checkpoint() == self._folder / f"checkpoint-{step}"
+
+    def best_checkpoint(self) -> Path | None:
+        best = self._ranking.best if self._ranking else None
+        return self._folder / f"checkpoint-{best['step']}" if best else None
+
+    def wanted_checkpoints(self) -> set[Path]:
+        """The best one, and those that findings name as the way on. They must outlive `save_total_limit`."""
+        found = (last_good_checkpoint(finding, self._folder) for finding in self._diagnosis.findings.values())
+        return {path for path in (self.best_checkpoint(), *found) if path}
 
     def finish(self) -> list[str]:
         """Returns the names of the files that belong with the model."""
-        path, history = self._folder, self._diagnosis.history
-        if history.evaluations:  # They come from the log, so that a resumed run keeps its first.
-            scores = {"after" if row["step"] else "before": row for row in history.evaluations}
-            self._display.summary(scores, self._evaluations)
-        self._display.influence(history)
-        self._display.diagnosis(list(self._diagnosis.findings.values()), doubts_of(self._diagnosis))
-        self._display.say(f"Saved the {'adapter' if self._spec.adapter else 'model'} to {path}")
+        path, kind = self._folder, "adapter" if self._spec.adapter else "model"
+        if self._schedule.steps:  # Otherwise the warm start has said it all.
+            self._summarise()
+        self._display.say(f"Saved the {'warm-started ' * self._is_warm_start}{kind} to {path}")
+        files = []
         try:
-            has_card = write_model_card(path, self._spec, history)
+            if write_model_card(path, self._spec):
+                files.append(CARD)
             write_report([ReportedRun(path, self._spec, is_running=False)], path / REPORT)
+            if not self._is_warm_start:
+                self._display.say(f"See what it learned in {path / REPORT}")
         except (OSError, UserError) as error:  # The model is safe, and `rlcli report` can try again.
             log.warning(f"The model card or the report is missing: {first_line(error)}.")
-            return []
-        self._display.say(f"See what it learned in {path / REPORT}")
-        return [CARD] if has_card else []
+        if not self._is_warm_start:
+            self._display.next_commands(path, self._spec)
+        return files
 
-    def last_good_checkpoints(self) -> set[Path]:
-        """Those that findings name as the way on, which must outlive `save_total_limit`."""
-        found = (last_good_checkpoint(finding, self._folder) for finding in self._diagnosis.findings.values())
-        return {path for path in found if path}
+    def _summarise(self) -> None:
+        history = self._diagnosis.history
+        if history.evaluations:  # They come from the logs, so that a resumed run keeps its first.
+            kept = self._ranking.kept if self._ranking else None
+            own = {"before": _first_evaluation(history), "after": kept or history.evaluations[-1]}
+            scores = own
+            if self._spec.settings["warm_start"] and not self._is_warm_start:
+                own = {"warm start": own["before"], "after": own["after"]}
+                scores = {"before": _first_evaluation(History.read(self._folder / WARM_START)), **own}
+            played = {role: self._evaluations.get(row["step"]) for role, row in own.items() if row}
+            self._display.summary(_without_gaps(scores), _without_gaps(played))
+        self._display.influence(history)
+        self._display.diagnosis(list(self._diagnosis.findings.values()), doubts_of(self._diagnosis))
+        for line in self._ranking.summary(self._schedule.steps) if self._ranking else []:
+            self._display.say(line)
 
     def _warn_of(self, findings: list[Finding]) -> None:
         for finding in findings:
             sentence, command = way_on(finding, self._folder, self._spec)
             log.warning(f"Step {finding.first_step}: {finding.message}\n{sentence}\n  {command}".rstrip())
+
+
+def _first_evaluation(history: History) -> Row | None:
+    return next((row for row in history.evaluations if row["step"] == 0), None)
+
+
+def _without_gaps(columns: dict[str, T | None]) -> dict[str, T]:
+    return {title: column for title, column in columns.items() if column is not None}

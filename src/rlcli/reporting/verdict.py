@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from rlcli.reporting.exploits import Audit, remedy_for
-from rlcli.reporting.metrics import batch_metrics
+from rlcli.reporting.metrics import batch_metrics, by_dataset
 from rlcli.types import Batch, Episode, Group
 
 ENOUGH_VARYING = 0.25  # Of the groups. The diagnosis of a run draws the same line.
 MOSTLY = 0.5
 OPPOSED, FOLLOWS_LENGTH, ONLY_LENGTH = -0.5, 0.7, 0.9  # Correlations within groups.
 SURE = 3  # Standard errors.
+LEAST_TEACHER_KL = 0.005  # Nats per token. Rounding in bfloat16 gives less.
 
 WARM_START = (
-    "Give partial credit for a near miss, mix in easier prompts, show an example in the prompt, or warm-start "
-    "the model with supervised fine-tuning on solved examples."
+    "Give the model a warm start on solved examples, by adding `warm_start: {response_field: COLUMN}` to the config. "
+    "Or give partial credit for a near miss, mix in easier prompts, or show an example in the prompt."
 )
 
 Facts = dict[str, Any]
@@ -68,6 +69,7 @@ class Verdict:
     def __init__(self, batch: Batch, audit: Audit, weights: Sequence[float], masks_cut_off: bool) -> None:
         """The episodes have their advantages."""
         self._groups = batch.groups
+        self._by_dataset = by_dataset(batch)
         self._audit = audit
         self._masks_cut_off = masks_cut_off
         self._metrics = batch_metrics(batch)
@@ -79,7 +81,10 @@ class Verdict:
             self._all_rewards.append(RewardSignal(name, weight, scores, made_up, correlation(scores, lengths)))
         self._rewards = [reward for reward in self._all_rewards if reward.weight]
         # The reward that says whether a prompt is solved.
-        self._main = max(self._rewards, key=lambda reward: (reward.name in audit.answer_checks, abs(reward.weight)))
+        self._main = max(
+            self._rewards or self._all_rewards,
+            key=lambda reward: (reward.name in audit.answer_checks, abs(reward.weight)),
+        )
         self._with_signal = fmean(map(self._has_signal, batch.groups))
 
     def as_facts(self) -> Facts:
@@ -97,6 +102,7 @@ class Verdict:
             "frac_groups_with_signal": self._with_signal,
             "rewards": {reward.name: self._reward_facts(reward) for reward in self._all_rewards},
             "solved": {"reward": self._main.name, **solved},
+            "datasets": self._dataset_facts(),
             "mean_length": self._metrics["completions/mean_length"],
             "clipped_ratio": self._metrics["completions/clipped_ratio"],
             "tool_calls": self._metrics.get("tools/call_frequency"),
@@ -104,8 +110,27 @@ class Verdict:
             **self._best_and_worst(),
             "exploits": list(map(asdict, self._audit.exploits)),
             "audit_gaps": self._audit.gaps,
-            "advice": [*self._on_exploits(), *self._on_signal(), *self._on_completions(), *self._on_correlations()],
+            "advice": [
+                *(*self._on_exploits(), *self._on_signal(), *self._on_datasets()),
+                *(*self._on_completions(), *self._on_correlations()),
+            ],
         }
+
+    def _dataset_facts(self) -> Facts:
+        return {
+            label: {
+                "prompts": len(groups),
+                "mean": self._metrics[f"datasets/{label}/reward"],
+                "frac_groups_with_signal": fmean(map(self._has_signal, groups)),
+            }
+            for label, groups in self._by_dataset.items()
+            if groups
+        }
+
+    def _on_datasets(self) -> Iterator[str]:
+        for label, facts in self._dataset_facts().items():
+            if self._with_signal and not facts["frac_groups_with_signal"]:
+                yield f"No group of the dataset `{label}` has a signal, so its share of each step would teach nothing."
 
     def _has_signal(self, group: Group) -> bool:
         trained = [e for e in group.episodes if not (self._masks_cut_off and e.stop_reason == "length")]
@@ -192,7 +217,7 @@ class Verdict:
         if self._metrics.get("tools/call_frequency") == 0:
             yield (
                 "No tool was called, so training cannot teach their use. Ask for them in `system_prompt`, show a call "
-                "in the prompt, or warm-start the model on examples with calls."
+                "in the prompt, or add a `warm_start` on examples with calls."
             )
         elif self._metrics.get("tools/failure_frequency") == 1:
             yield "Every tool call failed. Read the errors in the completions, and check the tools."
@@ -225,3 +250,24 @@ def correlation(first: list[list[float | None]], second: list[list[float | None]
     value = float(np.corrcoef(joined)[0, 1])
     freedom = joined.shape[1] - len(deviations)
     return value if abs(value) * math.sqrt(freedom) >= SURE else None
+
+
+def with_teacher(facts: Facts, batch: Batch) -> Facts:
+    """A teacher gives every token a signal, unless the model already agrees with it. `facts` may be empty."""
+    metrics = batch_metrics(batch)
+    kl = metrics["teacher/kl"] or 0.0
+    without_rewards = {
+        "verdict": "no_signal",
+        "reason": "The model already agrees with the teacher, so training would change nothing.",
+        "prompts": len(batch.groups),
+        "samples": len(batch.groups[0].episodes),
+        "rewards": {},
+        "mean_length": metrics["completions/mean_length"],
+        "clipped_ratio": metrics["completions/clipped_ratio"],
+        "exploits": [],
+        "advice": [] if kl > LEAST_TEACHER_KL else ["Choose a better `teacher.model`, or a `teacher.context_field`."],
+    }
+    facts = (facts or without_rewards) | {"teacher_kl": kl}
+    if kl > LEAST_TEACHER_KL and facts["verdict"] != "learnable":
+        facts |= {"verdict": "learnable", "reason": f"The teacher differs by {kl:.2f} nats a token."}
+    return facts

@@ -59,11 +59,13 @@ class Auditor:
             return Audit(gaps=["a reward model needs its weights. `rlcli pilot` audits it"])
         with closing(ProbeScorer(self.spec, self.group_size, self.total_steps, with_weights=has_model)) as scorer:
             try:
-                rewards = [reward for reward in self.rewards if self.spec.weights[reward.index]]
-                for reward in rewards:
-                    scorer.load(reward.index)
                 for alike in list(by_dataset.values())[:MOST_DATASETS]:
-                    _DatasetAudit(self, scorer, rewards, alike[:ROWS_PER_DATASET], audit).run()
+                    weights = alike[0].task.weights_or(self.spec.weights)
+                    rewards = [reward for reward in self.rewards if weights[reward.index]]
+                    for reward in rewards:
+                        scorer.load(reward.index)
+                    if rewards:
+                        _DatasetAudit(self, scorer, rewards, alike[:ROWS_PER_DATASET], audit).run()
             except (CallFailed, UserError) as failure:
                 audit.gaps.append(f"a reward failed on a made-up completion.\n{failure}".rstrip("."))
         # A reward for length pays for a copy or a list only because it is long.
@@ -98,7 +100,8 @@ class _DatasetAudit:
         self._scorer = scorer
         self._rewards = rewards
         self._audit = audit
-        self._weights = np.array([auditor.spec.weights[reward.index] for reward in rewards])
+        weights = groups[0].task.weights_or(auditor.spec.weights)
+        self._weights = np.array([weights[reward.index] for reward in rewards])
         self._rows = [_Row(group, ProbeWriter(group.task, auditor.renderer, auditor.decoder)) for group in groups]
 
     def run(self) -> None:

@@ -83,7 +83,11 @@ class RewardFunction:
         code = ""
         if not self._reward.is_model and not self._entry.path.startswith("rlcli."):
             with suppress(OSError, TypeError):
-                code = Path(inspect.getfile(import_callable(self._entry))).read_text(errors="replace")
+                function = import_callable(self._entry)
+                if self._entry.in_memory:  # A notebook's cell is no file.
+                    code = inspect.getsource(function)
+                else:
+                    code = Path(inspect.getfile(function)).read_text(errors="replace")
         return f"{self._entry.kwargs or ''}\n{code}"
 
     def score(self, call: Call) -> Any:

@@ -143,17 +143,15 @@ class Scorer:
             started = time.perf_counter()
             if unscored := [group for group in groups if not group.is_scored]:
                 for reward in self.rewards:
-                    await self._apply(worker, reward, unscored)
+                    for episode in (episode for group in unscored for episode in group.episodes):
+                        episode.rewards[reward.name] = None  # For the datasets that do not list it.
+                    if listing := [group for group in unscored if group.task.is_scored_by(reward.index)]:
+                        await self._apply(worker, reward, listing)
         for group in groups:
             for episode in group.episodes:
-                episode.total_reward = self._weighted_total(episode)
+                episode.total_reward = _weighted_total(episode, group.task.weights_or(self._spec.weights))
             group.seconds["time/rewards"] = time.perf_counter() - started
             group.is_scored = True
-
-    def _weighted_total(self, episode: Episode) -> float | None:
-        pairs = zip(self._spec.weights, episode.rewards.values(), strict=True)
-        terms = [weight * score for weight, score in pairs if score is not None]
-        return sum(terms) if terms else None
 
     async def _apply(self, worker: RewardWorker, reward: Reward, groups: Sequence[Group]) -> bool:
         """Returns whether the reward worked."""
@@ -184,6 +182,12 @@ class Scorer:
         self._failures[event] += 1
         if (count := self._failures[event]) in WARN_AT_FAILURES:
             log.warning(f"{event}{f' (the {count}th time)' if count > 1 else ''}.\n{details}")
+
+
+def _weighted_total(episode: Episode, weights: list[float]) -> float | None:
+    pairs = zip(weights, episode.rewards.values(), strict=True)
+    terms = [weight * score for weight, score in pairs if score is not None]
+    return sum(terms) if terms else None
 
 
 def _record(answer: Answer, reward: Reward, groups: Sequence[Group]) -> None:

@@ -17,6 +17,8 @@ from rlcli.workers.worker import CallTimedOut
 
 log = logging.getLogger(__name__)
 
+MOST_DATASETS_PROBED = 4
+
 Outcome = list[set[float]] | CallFailed  # The different scores in each group of probes, or why there are none.
 
 
@@ -26,13 +28,12 @@ def check_rewards(
     """The rewards that load, with distinct names."""
     rewards: dict[str, Reward] = {}
     with closing(ProbeScorer(spec, group_size, total_steps)) as scorer:
-        trial = _Trial(spec, scorer, probes)
         for index, entry in enumerate(spec.functions):
             can_exist = is_function_path(entry.path) or is_model_path(entry.path, entry.search)
             if can_exist and (reward := problems.attempt(scorer.load, index)):
                 names = (reward.name, *(f"{reward.name}_{number}" for number in range(2, index + 2)))
                 reward = replace(reward, name=next(name for name in names if name not in rewards))
-                rewards[reward.name] = problems.attempt(trial.judge, reward) or reward
+                rewards[reward.name] = problems.attempt(_Trial(spec, scorer, probes, index).judge, reward) or reward
     return list(rewards.values())
 
 
@@ -47,11 +48,14 @@ def warn_of_short_contexts(rewards: Sequence[Reward], longest_episode: int) -> N
 
 
 class _Trial:
-    def __init__(self, spec: RewardsSpec, scorer: ProbeScorer, probes: Probes) -> None:
+    def __init__(self, spec: RewardsSpec, scorer: ProbeScorer, probes: Probes, reward: int) -> None:
+        """Of one reward, on the datasets that it scores."""
         self._spec = spec
         self._scorer = scorer
-        self._probes_by_key = probes
-        self._probes = [group for groups in probes.values() for group in groups]
+        self._key = spec.functions[reward].key
+        own = {key: [group for group in groups if group.task.is_scored_by(reward)] for key, groups in probes.items()}
+        self._probes_by_key = {key: groups[:MOST_DATASETS_PROBED] for key, groups in own.items() if groups}
+        self._probes = [group for groups in self._probes_by_key.values() for group in groups]
 
     def judge(self, reward: Reward) -> Reward:
         if missing := list(self._missing_arguments(reward)):
@@ -60,7 +64,7 @@ class _Trial:
             return reward
         if reward.is_model:  # Without its weights it gives no scores, but it refuses inputs that it cannot read.
             if isinstance(failure := self._outcome(reward), CallFailed):
-                raise UserError(f"{_named(reward)} cannot read the prompts.\n{failure}")
+                raise UserError(f"{self._named(reward)} cannot read the prompts.\n{failure}")
             return reward
         reward, scores = self._in_its_form(reward)
         if isinstance(scores, CallTimedOut):
@@ -80,7 +84,7 @@ class _Trial:
             for name in reward.required:
                 if name not in (*STANDARD_ARGUMENTS, *columns):
                     yield (
-                        f"{_named(reward)} needs the argument `{name}`, but `{key}` has no such column, "
+                        f"{self._named(reward)} needs the argument `{name}`, but `{key}` has no such column, "
                         f"only {columns}.{did_you_mean(name, [*map(str, columns), *STANDARD_ARGUMENTS])} "
                         f"Rename the argument or the column. Also available: {', '.join(STANDARD_ARGUMENTS)}."
                     )
@@ -114,7 +118,7 @@ class _Trial:
         """Name the completion at fault. With `on_error: skip`, only a reward that never works is refused."""
         skips, culprit, works = self._spec.on_error == "skip", "", False
         if blames_a_service(failure):  # No text is at fault, and further calls would only add to the service's load.
-            message = f"{_named(reward)} could not be checked. {SERVICE_ADVICE}\n{failure}"
+            message = f"{self._named(reward)} could not be checked. {SERVICE_ADVICE}\n{failure}"
             if not skips:
                 raise UserError(message)
             log.warning(message)
@@ -133,7 +137,7 @@ class _Trial:
         cause = f"fails on {culprit}. It must cope with any text"
         if not culprit:
             cause = "failed on a batch of probe completions, but on none of them alone"
-        message = f"{_named(reward)} {cause}.\n{failure}"
+        message = f"{self._named(reward)} {cause}.\n{failure}"
         if not (skips and works):
             raise UserError(message)
         log.warning(message)
@@ -141,7 +145,7 @@ class _Trial:
     def _after_timeout(self, reward: Reward, failure: CallFailed) -> None:
         if self._spec.timeout <= PROBE_SECONDS and self._spec.on_error == "fail":
             raise UserError(
-                f"{_named(reward)} hangs on probe completions. {failure} Fix it, or raise `rewards.timeout`."
+                f"{self._named(reward)} hangs on probe completions. {failure} Fix it, or raise `rewards.timeout`."
             )
         log.warning(f"The reward `{reward.name}` is not checked. {failure}")
 
@@ -159,9 +163,8 @@ class _Trial:
                     )
         return None
 
-
-def _named(reward: Reward) -> str:
-    return f"`trl.reward_funcs[{reward.index}]`: `{reward.name}`"
+    def _named(self, reward: Reward) -> str:
+        return f"`{self._key}`: `{reward.name}`"
 
 
 def _constancy(scores: list[set[float]]) -> str | None:

@@ -38,12 +38,14 @@ def has_signal(group: Group, spec: CreditSpec) -> bool:
 
 
 def _advantages(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
-    rewards_PGK, weights_K = _reward_table(groups), torch.tensor(spec.weights, dtype=torch.float64)
+    rewards_PGK, weights_P1K = _reward_table(groups), _weight_table(groups, spec)
+    if spec.is_supervised:  # Every example is to become likelier.
+        return rewards_PGK.new_ones(rewards_PGK.shape[:2])
     if spec.is_gdpo:
-        return formulas.gdpo_advantages(rewards_PGK, weights_K)
+        return formulas.gdpo_advantages(rewards_PGK, weights_P1K)
     if spec.scale_rewards == "mean":
-        _refuse_negative_totals(groups, formulas.weighted_total(rewards_PGK, weights_K))
-    return formulas.grpo_advantages(rewards_PGK, weights_K, spec.scale_rewards)
+        _refuse_negative_totals(groups, formulas.weighted_total(rewards_PGK, weights_P1K))
+    return formulas.grpo_advantages(rewards_PGK, weights_P1K, spec.scale_rewards)
 
 
 def _refuse_negative_totals(groups: Sequence[Group], total_PG: Tensor) -> None:
@@ -60,6 +62,10 @@ def _reward_table(groups: Sequence[Group]) -> Tensor:
     """Rewards by prompt, episode and function. As a float, a missing one becomes NaN."""
     table = [[list(episode.rewards.values()) for episode in group.episodes] for group in groups]
     return torch.from_numpy(np.array(table, dtype=np.float64))
+
+
+def _weight_table(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
+    return torch.tensor([[group.task.weights_or(spec.weights)] for group in groups], dtype=torch.float64)
 
 
 def make_minibatches(batch: Batch, spec: CreditSpec, steps_done: int) -> list[Minibatch]:
@@ -117,7 +123,7 @@ def _samples(
     episode: Episode, group: int, weight: float, advantages: NDArray[Any], spec: CreditSpec, steps_done: int
 ) -> Iterator[Sample]:
     """One for each of the episode's sequences."""
-    for sequence in episode.sequences:
+    for number, sequence in enumerate(episode.sequences):
         completions = [turn.completion for turn in sequence.turns]
         is_sampled = np.array(sequence.loss_mask, dtype=bool)
         own_advantages, advantages = np.split(advantages, [is_sampled.sum()])
@@ -134,6 +140,7 @@ def _samples(
             needs_correction=_spread((versions < steps_done) | spec.corrects_every_token, is_sampled, 0.0).astype(bool),
             candidates=_lists_in_place(completions, [turn.candidates for turn in completions], is_sampled),
             likeliest=_lists_in_place(completions, [turn.likeliest for turn in completions], is_sampled),
+            teacher_logprobs=episode.teacher_logprobs[number] if episode.teacher_logprobs else None,
         )
 
 
@@ -158,11 +165,12 @@ def influence_metrics(batch: Batch, spec: CreditSpec) -> Metrics:
     """How much of the advantage comes from each reward, and whether GRPO and GDPO would disagree."""
     if len(spec.weights) < 2:
         return {}
-    weights_K = torch.tensor(spec.weights, dtype=torch.float64)
-    rewards_PGK = _reward_table(batch.groups or batch.dropped)
-    shares = formulas.reward_shares(rewards_PGK, weights_K, spec.is_gdpo, spec.scale_rewards)
+    groups = batch.groups or batch.dropped
+    shares = formulas.reward_shares(
+        _reward_table(groups), _weight_table(groups, spec), spec.is_gdpo, spec.scale_rewards
+    )
     metrics: Metrics = {}
     for name, share in zip(batch.sampled[0].episodes[0].rewards, shares.tolist(), strict=True):
         metrics[f"rewards/{name}/influence"] = None if math.isnan(share) else share
-    differs_P = formulas.ranked_differently(_reward_table(batch.sampled), weights_K)
+    differs_P = formulas.ranked_differently(_reward_table(batch.sampled), _weight_table(batch.sampled, spec))
     return metrics | {"frac_ranked_differently": differs_P.double().mean().item()}

@@ -8,37 +8,25 @@ A group starts when it is admitted to the queue. A step takes at least `prompts_
 group waits for longer than `async_steps`, and nothing that was sampled is ever too far off-policy to be trained on.
 """
 
-import asyncio
 import logging
-import time
 from collections import Counter
-from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import lru_cache
 from statistics import fmean
-from typing import Any, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from rlcli.config.specs import CreditSpec, Schedule, StreamSpec
-from rlcli.data.renderer import Renderer
-from rlcli.data.tasks import TaskSet
-from rlcli.rewards.scoring import Scorer
+from rlcli.data.order import Order
+from rlcli.data.task_set import TaskSet
 from rlcli.rewards.tricks import trick_metrics
 from rlcli.rollout.credit import has_signal
-from rlcli.rollout.play import Play
-from rlcli.sampling.protocol import Request, Sampler
+from rlcli.rollout.runner import GroupRunner, slowest
 from rlcli.storage.stored_groups import group_record, restore_group
 from rlcli.system.errors import RunError
-from rlcli.system.event_loop import EventLoop
 from rlcli.system.seeds import Purpose, derive_seed
-from rlcli.types import Batch, Episode, Group, Metrics, ModelInput
+from rlcli.types import Batch, Group, Metrics
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # Active sampling gives up on a step after this many times its prompts, or this many, whichever is more.
 MOST_REFILLS, FEWEST_TRIES = 32, 256
@@ -47,14 +35,16 @@ MOST_REFILLS, FEWEST_TRIES = 32, 256
 @dataclass
 class Stream:
     tasks: TaskSet
-    held_out: TaskSet | None
-    runner: "GroupRunner"
+    runner: GroupRunner
     spec: StreamSpec
     credit: CreditSpec
     schedule: Schedule
     _position: int = 0  # The tasks that finished steps have used.
     _queue: list[Group] = field(default_factory=list)
     _futures: list[Future[Group]] = field(default_factory=list)  # One for each group of the queue that has started.
+
+    def __post_init__(self) -> None:
+        self._order = Order(self.tasks, self.spec.seed, self.spec.shuffles)
 
     def next_batch(self, steps_done: int) -> Batch:
         """Its groups stay in the queue until `consume`, so a run that stops before then comes back to them."""
@@ -63,7 +53,7 @@ class Stream:
         ahead = size * min(spec.async_steps, later_steps)
         limit = max(MOST_REFILLS * size, FEWEST_TRIES) if spec.active_sampling else size
 
-        batch, taken = Batch([]), 0
+        batch, taken = Batch([], labels=self.tasks.labels), 0
         seconds: Counter[str] = Counter()
         # This goes round once, unless active sampling replaces the groups that have no signal.
         while len(batch.groups) < size and taken < limit:
@@ -86,13 +76,6 @@ class Stream:
         count = len(batch.sampled)
         self._position += count
         del self._queue[:count], self._futures[:count]
-
-    def held_out_batch(self, steps_done: int) -> Batch:
-        assert self.held_out
-        batch = self.runner.evaluate(self.held_out, self.spec.evaluation_group_size, self.spec.seed, steps_done)
-        if self.held_out.is_trained_on:
-            batch.metrics["trained_on"] = 1
-        return batch
 
     def state(self, steps_done: int) -> dict[str, Any]:
         """As of the last finished step. A resumed run admits the later groups again, and so repeats them exactly."""
@@ -120,10 +103,8 @@ class Stream:
         self._futures += self.runner.start(self._queue[len(self._futures) :], self.spec.group_size)
 
     def _group_at(self, place: int) -> Group:
-        epoch, index = divmod(place, len(self.tasks))
-        if self.spec.shuffles:
-            index = int(_shuffled(len(self.tasks), derive_seed(self.spec.seed, Purpose.ORDER, epoch))[index])
-        return Group(self.tasks[index], seed=derive_seed(self.spec.seed, Purpose.TRAINING, place), place=place)
+        task = self.tasks[self._order.index_at(place)]
+        return Group(task, seed=derive_seed(self.spec.seed, Purpose.TRAINING, place), place=place)
 
     def _metrics(self, batch: Batch, steps_done: int) -> Metrics:
         metrics: Metrics = {"epoch": (self._position + len(batch.sampled)) / len(self.tasks)}
@@ -140,7 +121,7 @@ class Stream:
         scores = [
             score
             for episode in group.episodes
-            for score, weight in zip(episode.rewards.values(), self.credit.weights, strict=True)
+            for score, weight in zip(episode.rewards.values(), group.task.weights_or(self.credit.weights), strict=True)
             if weight > 0 and score is not None
         ]
         if scores and max(scores) <= 0:
@@ -158,85 +139,3 @@ class Stream:
             self._queue, self._futures = [], []  # Once the cause is mended, a resumed run must not meet these scores.
             raise RunError(message)
         log.warning(message)
-
-
-@lru_cache(maxsize=1)
-def _shuffled(rows: int, seed: int) -> NDArray[np.int64]:
-    return np.random.default_rng(seed).permutation(rows)
-
-
-class GroupRunner:
-    """Plays and scores groups on the event loop, while the main thread waits for them or trains."""
-
-    def __init__(self, loop: EventLoop, renderer: Renderer, sampler: Sampler, play: Play, scorer: Scorer) -> None:
-        self.loop = loop
-        self._renderer = renderer
-        self._sampler = sampler
-        self._play = play
-        self._scorer = scorer
-        self._running_episodes = 0
-
-    def start(self, groups: Sequence[Group], size: int) -> list[Future[Group]]:
-        """A future for each group. Those from a checkpoint may have their episodes already, or their rewards too."""
-        prompts = [self._renderer.render(group.task) for group in groups]
-        played, scored = self.loop.run(self._start(groups, prompts, size))
-        if not self._sampler.runs_during_update:  # Then even the groups of later steps are sampled now.
-            self.loop.wait_for(played)
-        return scored
-
-    def evaluate(self, tasks: TaskSet, size: int, run_seed: int, steps_done: int) -> Batch:
-        """Every evaluation uses the same random numbers, so a change in the scores comes from the weights."""
-        groups = []
-        for place in range(len(tasks)):
-            seed = derive_seed(run_seed, Purpose.EVALUATION, place)
-            groups.append(Group(tasks[place], seed=seed, place=place, number=place, steps_done=steps_done))
-        batch = Batch([self.loop.wait_for(future) for future in self.start(groups, size)])
-        batch.metrics |= slowest(groups)
-        return batch
-
-    def fits(self, group: Group, size: int) -> bool:
-        """Whether this run could have made the episodes that a checkpoint holds."""
-        prompt, names = self._renderer.render(group.task), [reward.name for reward in self._scorer.rewards]
-        first = group.episodes[0]
-        return len(group.episodes) == size and first.turns[0].context == prompt and list(first.rewards) in ([], names)
-
-    async def _start(
-        self, groups: Sequence[Group], prompts: Sequence[ModelInput], size: int
-    ) -> tuple[Future[None], list[Future[Group]]]:
-        # All episodes are counted before any begins, or the built-in sampler would serve the first ones alone.
-        self._count_episodes(size * sum(not group.episodes for group in groups))
-        playing = [asyncio.create_task(self._play_group(*pair, size)) for pair in zip(groups, prompts, strict=True)]
-        scored: list[Future[Group]] = []
-        for call in self._scorer.calls(groups):
-            scoring = asyncio.create_task(self._scorer.score(groups[call], playing[call]))
-            scored += [self.loop.submit(_after(scoring, group)) for group in groups[call]]
-        return self.loop.submit(_after(asyncio.gather(*playing), None)), scored
-
-    async def _play_group(self, group: Group, prompt: ModelInput, size: int) -> None:
-        if not group.episodes:
-            started = time.perf_counter()
-            requests = [
-                Request(prompt, group.seed, number, group=group.place, shared_by=size) for number in range(size)
-            ]
-            group.episodes = await asyncio.gather(*map(self._play_episode, requests))
-            group.seconds["time/sampling"] = time.perf_counter() - started
-
-    async def _play_episode(self, request: Request) -> Episode:
-        try:
-            return await self._play(request, self._sampler.generate)
-        finally:
-            self._count_episodes(-1)
-
-    def _count_episodes(self, change: int) -> None:
-        self._running_episodes += change
-        self._sampler.expect(self._running_episodes)
-
-
-async def _after(work: Awaitable[object], result: T) -> T:
-    await work
-    return result
-
-
-def slowest(groups: Sequence[Group]) -> dict[str, float]:
-    """The seconds that each stage took, for groups that ran side by side."""
-    return {name: max(group.seconds.get(name, 0.0) for group in groups) for name in ("time/sampling", "time/rewards")}

@@ -27,7 +27,10 @@ class Sampler(Protocol):
     runs_during_update: bool  # It has a copy of the weights, so the trainer may change its own meanwhile.
 
     def sync(self, version: int) -> None:
-        """Take up the policy's current weights, which have been trained for `version` steps."""
+        """Take up the policy's current weights, which have had `version` steps of RL.
+
+        A warm start counts up to 0.
+        """
 
     async def generate(self, request: Request) -> Completion: ...
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from safetensors import SafetensorError
 
 from rlcli.config.specs import OutputSpec
-from rlcli.reporting.logs import writing_to
+from rlcli.reporting.logs import WARM_START, writing_to
 from rlcli.storage.checkpoint_folders import STATE_FILE, crc32, draft_of, is_own, numbered, prune
 from rlcli.storage.export import Exporter
 from rlcli.storage.ownership import apply_umask, set_aside
@@ -33,7 +33,7 @@ PRACTICAL = (
     *("output_dir", "overwrite_", "search_paths", "save", "resume_", "auto_resume", "hub_", "log", "eval"),
     *("pack_length", "pad_to_", "context_parallel", "fsdp_", "dp_", "ddp_", "gradient_checkpointing", "launcher"),
     *("ray.", "vllm.", "trl.vllm_server", "trl.log_", "use_tensorboard", "use_wandb", "wandb_", "rewards."),
-    "trl.vllm_enable_sleep_mode",
+    *("trl.vllm_enable_sleep_mode", "teacher.server", "load_best_", "early_stopping_"),
 )
 
 
@@ -55,6 +55,7 @@ class Checkpoint:
     stream: dict[str, Any]
     controls: Controls
     input_fingerprints: dict[str, str]  # Of code and weights. Older checkpoints have none.
+    is_warm_start: bool  # Its step and its place are those of the supervised steps.
 
     def has_state_of(self, optimizer: str) -> bool:
         stored: str = self.config["optimizer"]
@@ -76,6 +77,7 @@ class Checkpointer:
     data_fingerprint: str
     started_at: datetime
     input_fingerprints: dict[str, str]
+    is_warm_start: bool = False
 
     def save(
         self, folder: Path, step: int, stream: dict[str, Any], controls: Controls, protected: Collection[Path]
@@ -83,6 +85,7 @@ class Checkpointer:
         """The checkpoint is written under a hidden name, and renamed once all of it is on the disk."""
         path, started_at = folder / f"checkpoint-{step}", self.started_at.isoformat()
         if is_own(path, started_at):
+            self._prune(folder, protected)  # Another one may have ceased to be the best.
             return path
         draft = draft_of(path)
         progress = {
@@ -93,6 +96,7 @@ class Checkpointer:
             "config": self.settings,
             "started_at": started_at,
             "input_fingerprints": self.input_fingerprints,
+            "is_warm_start": self.is_warm_start,
         }
         loop = {
             "stream": stream,
@@ -117,9 +121,15 @@ class Checkpointer:
                     f"Cannot write {path}: {first_line(error)}. The disk had {free / 1e6:,.0f} MB left. Earlier "
                     "checkpoints are untouched: free some space, then run the same command with --resume."
                 ) from None
-            with writing_to(folder):
-                prune(folder, started_at, self.output.save_total_limit, protected)
+            self._prune(folder, protected)
         return path
+
+    def _prune(self, folder: Path, protected: Collection[Path]) -> None:
+        with interrupts.deferred(), writing_to(folder):
+            prune(folder, self.started_at.isoformat(), self.output.save_total_limit, protected)
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        self.tensors.load(checkpoint.path, checkpoint.format, with_optimizer=False)
 
     def load_tensors(self, checkpoint: Checkpoint) -> None:
         self.tensors.load(checkpoint.path, checkpoint.format, checkpoint.has_state_of(self.settings["optimizer"]))
@@ -154,8 +164,10 @@ def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
 
 def find_checkpoint(output: OutputSpec) -> Checkpoint | None:
     # The run's own checkpoints come first: a restarted job must not go back to the one that it was first given.
-    if output.auto_resume_from_checkpoints and (checkpoint := _newest_whole(output.folder)):
-        return checkpoint
+    if output.auto_resume_from_checkpoints:
+        for folder in (output.folder, output.folder / WARM_START):
+            if checkpoint := newest_whole(folder):
+                return checkpoint
     if named := output.resume_from_checkpoint:
         path = output.search.find(named)
         if path is None:
@@ -166,7 +178,7 @@ def find_checkpoint(output: OutputSpec) -> Checkpoint | None:
     return None
 
 
-def _newest_whole(folder: Path) -> Checkpoint | None:
+def newest_whole(folder: Path) -> Checkpoint | None:
     found = numbered(folder)
     for step, path in reversed(found):
         try:
@@ -207,22 +219,27 @@ def _read(path: Path, state: dict[str, Any]) -> Checkpoint:
         stream, started_at = loop["stream"], datetime.fromisoformat(progress["started_at"])
     fields = {name: progress[name] for name in ("step", "config", "data_fingerprint", "has_optimizer")}
     fields["input_fingerprints"] = progress.get("input_fingerprints", {})
+    fields["is_warm_start"] = progress.get("is_warm_start", False)
     controls = Controls(loop["beta"], loop.get("entropy_coef"), loop.get("is_entropy_low", False))
     return Checkpoint(path, state["format"], **fields, started_at=started_at, stream=stream, controls=controls)
 
 
-def report_changes(checkpoint: Checkpoint, settings: dict[str, Any], data_fingerprint: str) -> None:
-    log.info(f"Resuming after step {checkpoint.step} from {checkpoint.path}.")
-    if checkpoint.step > settings["max_steps"]:
-        raise UserError(f"{checkpoint.path} is beyond this run's {settings['max_steps']} steps. Raise `max_steps`.")
+def report_changes(checkpoint: Checkpoint, settings: dict[str, Any], data_fingerprint: str, last_step: int) -> None:
+    subject, key = ("the warm start ", "warm_start.max_steps") if checkpoint.is_warm_start else ("", "max_steps")
+    log.info(f"Resuming {subject}after step {checkpoint.step} from {checkpoint.path}.")
+    if checkpoint.step > last_step:
+        raise UserError(f"{checkpoint.path} is beyond this run's {last_step} steps. Raise `{key}`.")
     if checkpoint.data_fingerprint != data_fingerprint:
         log.warning("The training data has changed since the checkpoint, so prompts may be repeated or skipped.")
-    before, now = dict(_flat(checkpoint.config)), dict(_flat(settings))
+    before = dict(_flat(checkpoint.config))
     changes = [
         f"{key} {before[key]} -> {value}"
-        for key, value in now.items()
-        if before.get(key, value) != value and not key.startswith(PRACTICAL)
+        for key, value in _flat(settings)
+        if _differs(before.get(key, value), value) and not key.startswith(PRACTICAL)
     ]
+    for section in ("teacher", "warm_start"):  # Their keys have no counterparts to compare with.
+        if bool(checkpoint.config.get(section)) != bool(settings[section]):
+            changes.append(f"{section} {'added' if settings[section] else 'removed'}")
     if changes:
         log.warning(f"Settings have changed since the checkpoint: {'; '.join(changes)}.")
     if not checkpoint.has_state_of(settings["optimizer"]):
@@ -233,6 +250,15 @@ def report_replaced_inputs(checkpoint: Checkpoint, fingerprints: dict[str, str])
     before = checkpoint.input_fingerprints
     if replaced := [name for name, now in fingerprints.items() if before.get(name, now) != now]:
         log.warning(f"Changed since the checkpoint: {', '.join(replaced)}. The run goes on with what is there now.")
+
+
+def _differs(stored: Any, now: Any) -> bool:
+    """An entry of a list may have gained keys since an older release stored it."""
+    if isinstance(stored, list) and isinstance(now, list):
+        return len(stored) != len(now) or any(map(_differs, stored, now))
+    if isinstance(stored, dict) and isinstance(now, dict):
+        return any(_differs(stored.get(key), now.get(key)) for key in stored.keys() | now.keys())
+    return bool(stored != now)
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

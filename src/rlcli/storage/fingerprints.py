@@ -15,11 +15,15 @@ from rlcli.workers.importing import home_folder
 SAMPLES, SAMPLE_BYTES = 64, 2**14
 
 
-def fingerprint_inputs(model: ModelSpec, functions: Iterable[FunctionSpec]) -> dict[str, str]:
+def fingerprint_inputs(
+    model: ModelSpec, functions: Iterable[FunctionSpec], teacher: ModelSpec | None = None
+) -> dict[str, str]:
     """By what a message calls each input. No name holds a full path, so a project may move."""
     found = {"the weights of `base_model`": _weights(model.source, "config.json", model.revision)}
     if model.lora and model.lora.source:
         found["the adapter in `lora_model_dir`"] = _weights(model.lora.source, "adapter_config.json")
+    if teacher:
+        found["the weights of `teacher.model`"] = _weights(teacher.source, "config.json", teacher.revision)
     for function in functions:
         if is_model_path(function.path, function.search):
             found[f"the weights of `{function.key}`"] = _weights(function.search.locate(function.path), "config.json")

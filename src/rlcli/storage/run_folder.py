@@ -56,7 +56,10 @@ def check_free(output: OutputSpec, resumed_from: Path | None) -> None:
 
 def holds(folder: Path, checkpoint: Path | None) -> bool:
     """The checkpoint may be a link in the folder to another disk, or a link from elsewhere into the folder."""
-    return checkpoint is not None and folder.resolve() in (checkpoint.parent.resolve(), checkpoint.resolve().parent)
+    if checkpoint is None:
+        return False
+    homes = checkpoint.parent.resolve(), checkpoint.resolve().parent
+    return folder.resolve() in homes or (folder / logs.WARM_START).resolve() in homes
 
 
 def check_writable(output: OutputSpec) -> None:
@@ -123,12 +126,12 @@ def start_run(output: OutputSpec, settings: dict[str, Any], started_at: datetime
         _write_settings(folder, settings)
 
 
-def resume_run(output: OutputSpec, settings: dict[str, Any], started_at: datetime, step: int) -> None:
-    """Take the folder back to the step that the run goes on from."""
+def resume_run(output: OutputSpec, settings: dict[str, Any], started_at: datetime, step: int, last_step: int) -> None:
+    """Take the folder back to the step that the run goes on from. At -1, not even its first evaluation stays."""
     folder = output.folder
     with logs.writing_to(folder):
         _clear_the_way(folder)
-        if not step == last_logged_step(folder) == settings["max_steps"]:  # The result will be another one.
+        if not step == last_logged_step(folder) == last_step:  # The result will be another one.
             if files := model_files(folder):
                 set_aside_together(files + _summaries(folder), folder / "superseded-model")
             for file in _summaries(folder):
@@ -180,6 +183,13 @@ def _set_merged_aside(output: OutputSpec) -> None:
     merged = output.folder / MERGED
     if (merged / "config.json").exists() and not input_within(merged, output):
         set_aside(merged)
+
+
+def set_warm_start_aside(output: OutputSpec) -> None:
+    """An earlier run's would pass for that of a run which has none."""
+    folder = output.folder / logs.WARM_START
+    if (folder / logs.RESOLVED_CONFIG).exists() and not input_within(folder, output):
+        set_aside(folder)
 
 
 def input_within(folder: Path, output: OutputSpec) -> str | None:

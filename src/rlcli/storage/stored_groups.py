@@ -56,8 +56,10 @@ def restore_group(group: Group, record: Record) -> Group:
     """`group` has what follows from its place in the stream: the task and the seed."""
 
     def turn(stored: Record) -> Turn:
-        values = (stored[key] for key in ("ids", "logprobs", "stop_reason", "policy_version", "candidates"))
-        return Turn(ModelInput(stored["context"], group.task.images), Completion(*values, stored.get("likeliest")))
+        values = {key: stored[key] for key in ("ids", "logprobs", "stop_reason", "policy_version", "candidates")}
+        return Turn(
+            ModelInput(stored["context"], group.task.images), Completion(**values, likeliest=stored.get("likeliest"))
+        )
 
     named = ("stop_reason", "text", "messages", "observations", "rewards", "extra")
     episodes = [

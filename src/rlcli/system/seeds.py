@@ -12,6 +12,9 @@ class Purpose(IntEnum):
     EVALUATION = 3
     DROPOUT = 6
     TURNS = 7
+    MIX = 8
+    EXAMPLES = 9
+    CHAT = 10
 
 
 def derive_seed(run_seed: int, purpose: Purpose, place: int) -> int:

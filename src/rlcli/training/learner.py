@@ -6,7 +6,6 @@ of micro-batches and of processes simply add up, and no way of cutting the updat
 
 import logging
 from dataclasses import dataclass, replace
-from itertools import groupby
 from statistics import fmean
 
 import numpy as np
@@ -23,7 +22,7 @@ from rlcli.models.shape import Shape
 from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.training.objective import Objective, TokenCounts
 from rlcli.training.optimizer import Optimizer
-from rlcli.training.packing import MicroBatch, Piece, fullest_pack, make_micro_batch, pack_pieces
+from rlcli.training.packing import MicroBatch, Piece, by_prompt, fullest_pack, make_micro_batch, pack_pieces
 from rlcli.training.reference import Reference
 from rlcli.types import Controls, Metrics, Minibatch, Sample
 
@@ -48,6 +47,7 @@ class Learner:
         self.policy = policy
         self.optimizer = optimizer
         self.reference = Reference(policy) if spec.loss.beta else None
+        self.first_weights = Reference(policy) if spec.is_own_teacher else None
         router_weight = router_coefficient(policy.causal_lm, spec.loss.router_aux_loss_coef)
         self.objective = Objective(spec.loss, router_weight, policy.world)
         self._world = policy.world
@@ -92,7 +92,7 @@ class Learner:
         if batch.old_logprobs is None:  # The weights have not changed yet in this step.
             batch.old_logprobs = scores.logprobs.detach()
             if not self._has_dropout:
-                self.objective.correct_for_sampler(batch, scores, update.needs_correction)
+                self.objective.take_first_scores(batch, scores, update.needs_correction)
         self.objective.measure_drift(batch, scores)
         loss = self.objective.loss(batch, scores, counts)
         loss.backward()
@@ -154,17 +154,10 @@ class Learner:
         """The samples by prompt, less those that have no gradient. They still count in the others' weights."""
         spec = self._spec
         judges_every_token = spec.early_stop_kl or spec.early_stop_imp_ratio or spec.loss.top_entropy_quantile < 1
-        trained = (sample for sample in samples if sample.weights.any())
-        pieces = [list(alike) for _, alike in groupby(trained, key=lambda sample: (sample.group, sample.prompt))]
-        # Under LongRoPE a prompt has other keys before a long completion than before a short one.
-        by_length = (groupby(sorted(piece, key=self._is_long), self._is_long) for piece in pieces)
-        pieces = [list(alike) for kinds in by_length for _, alike in kinds]
-        if self.objective.other_terms or judges_every_token:
+        pieces = by_prompt((sample for sample in samples if sample.weights.any()), self.policy.is_long)
+        if self.objective.other_terms or spec.loss.teacher_weight or judges_every_token:
             return pieces
         return [piece for piece in pieces if any(sample.advantages.any() for sample in piece)]
-
-    def _is_long(self, sample: Sample) -> bool:
-        return self.policy.is_long(len(sample.prompt.ids) + len(sample.ids))
 
     def _measure_reference(self, batches: list[MicroBatch]) -> None:
         if self.reference:
@@ -177,16 +170,31 @@ class Learner:
         """A forward pass with the step's starting weights, for the old log-probs and the sampler's correction."""
         if is_first_update and not self._has_dropout:  # Its own forward pass gives both, in `_backward`.
             return
+        if self._spec.loss.loss_type == "supervised":  # It has no use for either.
+            return
         # Dropout's noise is no sampler mismatch, so that is measured without. For the metric alone, one row will do.
-        loss = self._spec.loss
-        uses_gap = needs_correction or loss.has_own_correction or loss.off_policy_mask_threshold is not None
-        if is_first_update and not uses_gap:
+        if is_first_update and not (needs_correction or self._spec.loss.compares_with_others):
             batches = batches[:1]
         for batch in batches:
             scores = self.policy.scores(batch.row, self._temperature)
-            self.objective.correct_for_sampler(batch, scores, needs_correction)
+            self.objective.take_first_scores(batch, scores, needs_correction)
             if not is_first_update:
                 batch.old_logprobs = scores.logprobs
+
+    @property
+    def snapshots(self) -> dict[str, Reference]:
+        """The copies of the trained weights, by their names in a checkpoint."""
+        copies = {"reference": self.reference, "teacher": self.first_weights}
+        return {name: copy for name, copy in copies.items() if copy}
+
+    def begin_from_current_weights(self) -> None:
+        """After a warm start, its result is the reference."""
+        for snapshot in self.snapshots.values():
+            snapshot.copy_policy()
+
+    def release(self) -> None:
+        """Give up the optimiser's memory, once this learner has made its last update."""
+        self.optimizer.forget_state()
 
     @property
     def controls(self) -> Controls:

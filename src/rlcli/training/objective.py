@@ -160,7 +160,15 @@ class Objective:
         # Ranks that share a row each balance their own slice of it, so their gradients must average, not add.
         return loss.detach() + (loss - loss.detach()) / self._context_size
 
-    def correct_for_sampler(self, batch: MicroBatch, scores: TokenScores, corrects: bool) -> None:
+    def take_first_scores(self, batch: MicroBatch, scores: TokenScores, corrects: bool) -> None:
+        """Set what stays the same in all of a step's updates, from the scores of its starting weights."""
+        self._correct_for_sampler(batch, scores, corrects)
+        if self._spec.teacher_weight:
+            gap = batch.teacher_logprobs - scores.logprobs.detach()
+            self.tally.add("teacher/kl", -gap, batch)
+            batch.advantages = batch.advantages + self._spec.teacher_weight * gap.nan_to_num(0.0) * batch.is_sampled
+
+    def _correct_for_sampler(self, batch: MicroBatch, scores: TokenScores, corrects: bool) -> None:
         """Measure how far the sampler's log-probs are from the trainer's, and set the off-policy correction."""
         log_ratio = scores.candidate_logprobs.detach() - batch.sampler_logprobs
         self.tally.add("sampler/logprob_gap", log_ratio.abs(), batch)

@@ -87,6 +87,9 @@ class Optimizer:
         is_on_device = shape or self._optimizer.defaults.get("fused")  # Unfused AdamW counts its steps on the CPU.
         return torch.zeros(shape, dtype=dtype, device=parameter.device if is_on_device else "cpu")
 
+    def forget_state(self) -> None:
+        self._optimizer.state.clear()
+
     def load_state(self, state: dict[tuple[str, str], Tensor]) -> None:
         for (name, slot), value in state.items():
             self._optimizer.state[self.parameters[name]][slot] = value

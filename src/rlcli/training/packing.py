@@ -4,8 +4,9 @@ Samples --by prompt--> Piece --fitted together--> Pack --as tensors--> MicroBatc
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,17 @@ def cost(piece: Piece) -> float:
     prompt, lengths = len(piece[0].prompt.ids), [len(sample.ids) for sample in piece]
     pairs = prompt**2 / 2 + sum(length * (prompt + length / 2) for length in lengths)
     return row_length(piece) + pairs / KEYS_PER_TOKEN_COST
+
+
+def by_prompt(samples: Iterable[Sample], is_long: Callable[[int], bool], across_groups: bool = False) -> list[Piece]:
+    """Neighbours that can share their prompt. Under LongRoPE it has other keys before a long completion."""
+
+    def is_long_sample(sample: Sample) -> bool:
+        return is_long(len(sample.prompt.ids) + len(sample.ids))
+
+    pieces = groupby(samples, key=lambda sample: (across_groups or sample.group, sample.prompt))
+    by_length = (groupby(sorted(piece, key=is_long_sample), is_long_sample) for _, piece in pieces)
+    return [list(alike) for kinds in by_length for _, alike in kinds]
 
 
 def pack_pieces(pieces: Sequence[Piece], budget: int, ranks: int = 1) -> list[Pack]:
@@ -115,6 +127,7 @@ class MicroBatch:
     sampler_logprobs: Tensor
     needs_correction: Tensor
     likeliest_logprobs: Tensor | None  # The sampler's, of the row's `likeliest`.
+    teacher_logprobs: Tensor  # NaN where there are none.
 
     # The learner fills these in, with the weights that the step began with.
     reference_logprobs: Tensor | None = None
@@ -149,7 +162,14 @@ def make_micro_batch(pack: Pack, device: torch.device, multiple_of: int | None =
         sampler_logprobs=joined((sample.sampler_logprobs for sample in samples), padding=math.nan),
         needs_correction=joined(sample.needs_correction for sample in samples),
         likeliest_logprobs=likeliest_logprobs,
+        teacher_logprobs=joined(map(_teacher_logprobs, samples), padding=math.nan),
     )
+
+
+def _teacher_logprobs(sample: Sample) -> NDArray[Any]:
+    if sample.teacher_logprobs is None:
+        return np.full(len(sample.ids), math.nan, dtype=np.float32)
+    return sample.teacher_logprobs
 
 
 def _likeliest(samples: list[Sample], row: Row) -> tuple[Tensor, Tensor]:

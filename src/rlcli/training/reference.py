@@ -1,4 +1,4 @@
-"""The policy as the run began, which the KL term pulls towards."""
+"""The policy as the run began, which the KL term pulls towards. It can be the teacher too."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +24,10 @@ class Reference:
             yield
         finally:
             self._swap()
+
+    def copy_policy(self) -> None:
+        for name, parameter in self._parameters.items():
+            local(self.weights[name]).copy_(local(parameter))
 
     def move_towards_policy(self, share: float) -> None:
         """As in TR-DPO (Gorbatovski et al., arXiv 2404.09656)."""

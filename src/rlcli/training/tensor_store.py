@@ -20,19 +20,21 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class TensorStore:
-    """Keys are `weights/<parameter>`, `reference/<parameter>` and `optimizer/<parameter>/<slot>`."""
+    """Keys are `optimizer/<parameter>/<slot>`, and `<parameter>` under `weights/`, `reference/` and `teacher/`."""
 
     def __init__(self, policy: Policy, learner: Learner | None) -> None:
         """Without a learner it can only load weights."""
         self._parameters = policy.trained_parameters()
         self._optimizer = learner.optimizer if learner else None
-        self._reference = learner.reference.weights if learner and learner.reference else {}
+        self._snapshots = learner.snapshots if learner else {}
         self._policy = policy
         self._world = policy.world
 
     def save(self, folder: Path, with_optimizer: bool) -> str | None:
         """Returns why it failed, if it did. All processes learn of a failure, and can go on together."""
-        tensors = self._weights() | {f"reference/{name}": tensor for name, tensor in self._reference.items()}
+        tensors = self._weights()
+        for kind, snapshot in self._snapshots.items():
+            tensors |= {f"{kind}/{name}": tensor for name, tensor in snapshot.weights.items()}
         if self._optimizer and with_optimizer:
             tensors |= {f"optimizer/{name}/{slot}": value for (name, slot), value in self._optimizer.state().items()}
         try:
@@ -62,9 +64,9 @@ class TensorStore:
                 continue
             if kind == "weights":
                 tensors[key] = self._parameters[name].detach()
-            # If the earlier run had no reference, ours stays the policy as that run began.
-            elif kind == "reference" and self._reference:
-                tensors[key] = self._reference[name]
+            # If the earlier run had no such copy, ours stays the policy as that run began.
+            elif kind in self._snapshots:
+                tensors[key] = self._snapshots[kind].weights[name]
             elif kind == "optimizer" and self._optimizer and with_optimizer:
                 blank = self._optimizer.blank_state(name, entry.size, entry.properties.dtype)
                 tensors[key] = slots[name, slot[0]] = blank
@@ -91,6 +93,11 @@ class TensorStore:
             operation(
                 tensors, checkpoint_id=folder, process_group=self._world.control_group, no_dist=self._world.size == 1
             )
+
+
+def stored_kinds(folder: Path) -> set[str]:
+    """Such as `weights` and `reference`."""
+    return {key.partition("/")[0] for key in dcp.FileSystemReader(folder).read_metadata().state_dict_metadata}
 
 
 def _is_expert_lora(name: str) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rlcli.config.in_memory import no_longer_here, stands_for_an_object
 from rlcli.config.specs import FunctionSpec, SearchPath
 from rlcli.system.errors import UserError, did_you_mean, user_traceback
 
@@ -18,6 +19,11 @@ SHIPPED_CODE_VARIABLE = "RLCLI_SHIPPED_CODE"
 
 
 def import_callable(spec: FunctionSpec) -> Callable[..., Any]:
+    if spec.in_memory:
+        given: Callable[..., Any] = spec.in_memory.get()
+        return given
+    if stands_for_an_object(spec.path):
+        raise no_longer_here(spec.key, spec.path)
     source, name = _split(spec.path)
     search, place = spec.search, f"`{spec.key}`: cannot load `{spec.path}`"
     is_file = source.endswith(".py")
@@ -41,6 +47,8 @@ def import_callable(spec: FunctionSpec) -> Callable[..., Any]:
 
 def home_folder(path: str, search: SearchPath) -> Path | None:
     """The user's folder from which a function would be imported. None for an installed one."""
+    if stands_for_an_object(path):
+        return None
     source, _ = _split(path)
     if source.endswith(".py"):
         file = search.find(source)

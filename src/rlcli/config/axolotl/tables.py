@@ -86,10 +86,9 @@ WITHOUT_EFFECT = [
     # Keys that Axolotl too ignores under GRPO.
     *_keys(
         "",
-        """adam_beta3 adam_epsilon2 auto_find_batch_size debug early_stopping_patience eot_tokens eval_max_new_tokens
-        eval_sample_packing eval_table_size excess_length_strategy greater_is_better group_by_length
-        load_best_model_at_end loraplus_lr_embedding max_prompt_len metric_for_best_model neftune_noise_alpha
-        pad_to_sequence_len sample_packing strict train_on_inputs""",
+        """adam_beta3 adam_epsilon2 auto_find_batch_size debug eot_tokens eval_max_new_tokens eval_sample_packing
+        eval_table_size excess_length_strategy group_by_length loraplus_lr_embedding max_prompt_len
+        neftune_noise_alpha pad_to_sequence_len sample_packing strict train_on_inputs""",
     ),
     *_keys(
         "datasets",
@@ -176,6 +175,7 @@ COUNTERPARTS = {
     "per_device_train_batch_size": "micro_batch_size",
     "lr_scheduler_type": "lr_scheduler",
     "optim": "optimizer",
+    "teacher_model_name_or_path": "teacher.model",
     "steps_per_generation": "objective.n_minibatches",
     "vllm_server_base_url": "vllm.servers",
 }

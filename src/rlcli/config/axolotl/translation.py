@@ -82,7 +82,7 @@ def _keys_without_effect(draft: Draft) -> Iterator[str]:
         if section != "datasets":
             yield key
             continue
-        for data_key in ("datasets", "test_datasets"):
+        for data_key in ("datasets", "test_datasets", "warm_start.datasets"):
             if isinstance(entries := draft.get(data_key), list):
                 yield from (f"{data_key}[{index}].{name}" for index in range(len(entries)))
 

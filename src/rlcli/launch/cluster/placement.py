@@ -58,6 +58,7 @@ class Status:
     printed: str
     ending: Ending | None
     has_vanished: bool
+    steps: list[dict[str, Any]]
 
 
 class ProcessActor:
@@ -102,7 +103,7 @@ class ProcessActor:
         if not (has_exited or ending):
             printed = printed[: printed.rfind(b"\n") + 1]
         self._bytes_told += len(printed)
-        return Status(printed.decode(errors="replace"), ending, has_exited and not ending)
+        return Status(printed.decode(errors="replace"), ending, has_exited and not ending, self._mailbox.take_steps())
 
     def interrupt(self) -> bool:
         """False if the process is not far enough to have anything to save."""

@@ -34,6 +34,7 @@ from rlcli.system import interrupts
 from rlcli.system.errors import RunError, ServerLost, UserError, WorkerLost, first_line
 from rlcli.system.scratch import scratch_folder
 from rlcli.system.streams import surviving_lost_output
+from rlcli.types import OnStep
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ SAVE_SECONDS = 1800
 FORWARDED = ("HF_TOKEN", "WANDB_API_KEY", "RLCLI_VLLM_TOKEN")
 
 
-def launch(config: Config, processes: int) -> None:
+def launch(config: Config, processes: int, on_step: OnStep) -> None:
     make_layout(config, processes)
     output = output_spec(config)
     folder = output.folder.absolute()
@@ -56,7 +57,7 @@ def launch(config: Config, processes: int) -> None:
         config = with_settings(config, {"output_dir": str(folder), "search_paths": list(map(str, config.folders))})
     with interrupts.handling(), surviving_lost_output(), showing_notes(Console()), _connected(config):
         gpus = ray.cluster_resources().get("GPU", 0)
-        _run(_fitted_to_cluster(config, processes, gpus), processes, folder)
+        _run(_fitted_to_cluster(config, processes, gpus), processes, folder, on_step)
 
 
 @contextmanager
@@ -103,13 +104,13 @@ def _fitted_to_cluster(config: Config, processes: int, gpus: float) -> Config:
     return with_settings(config, {"ray.use_gpu": use_gpu, "trl.use_vllm": use_vllm})
 
 
-def _run(config: Config, processes: int, folder: Path) -> None:
+def _run(config: Config, processes: int, folder: Path, on_step: OnStep) -> None:
     servers = config.ray.vllm_servers if config.trl.use_vllm and not config.chooses_servers else 0
     earlier_start = _last_start(folder)
     for restart in count(1):
         try:
             with placed(config, processes, servers) as placement:
-                _attempt(config, placement)
+                _attempt(config, placement, on_step)
             break
         except (WorkerLost, *LOSSES) as error:
             loss = str(error) if isinstance(error, WorkerLost) else f"Ray lost a worker: {first_line(error)}."
@@ -130,7 +131,7 @@ def _last_start(folder: Path) -> int | None:
     return file.stat().st_mtime_ns if file.exists() else None
 
 
-def _attempt(config: Config, placement: Placement) -> None:
+def _attempt(config: Config, placement: Placement, on_step: OnStep) -> None:
     """Start the placed processes, relay what they print, and tell a lost worker from a failure."""
     _check_shared_files(config, placement)
     servers = [_start_server(config, placement, number) for number in range(len(placement.servers))]
@@ -139,7 +140,7 @@ def _attempt(config: Config, placement: Placement) -> None:
     for server, worker in zip(servers, placement.servers, strict=True):
         log.info(f"Starting vLLM on {_where([worker])}. Its log is {server.log}.")
     try:
-        while not _have_finished(placement.trainers):
+        while not _have_finished(placement.trainers, on_step):
             if failure := _failure_of(placement.servers):
                 _save_and_stop(placement.trainers)
                 raise failure
@@ -210,9 +211,13 @@ def _where(workers: list[PlacedProcess]) -> str:
     )
 
 
-def _have_finished(trainers: list[PlacedProcess]) -> bool:
+def _have_finished(trainers: list[PlacedProcess], on_step: OnStep | None = None) -> bool:
     """Raises the earliest error, which is the cause of any others."""
-    endings = [status.ending for status in _trainer_statuses(trainers) if status.ending]
+    statuses = _trainer_statuses(trainers)
+    if on_step:
+        for row in statuses[0].steps:
+            on_step(row)
+    endings = [status.ending for status in statuses if status.ending]
     endings.sort(key=lambda ending: ending.time)
     error = next((ending.error for ending in endings if ending.error), None)
     if error is None:

@@ -59,8 +59,9 @@ function showDiagnosis() {
       const wayOn = command ? [element("p", "", ...withCode(sentence)), element("pre", "command", command)] : [];
       card("", `Step${first < last ? `s ${first} to` : ""} ${last}:`, ...withCode(message), ...wayOn);
     }
+    if (run.best.length) card("healthy", "Result:", ...withCode(run.best.join(" ")));
     if (!run.step) {
-      card("unsure", "No step has finished yet.");
+      card("unsure", run.warm_start.training.step.length ? "No step of RL has finished yet." : "No step has finished yet.");
     } else if (run.doubts.length) {
       card("unsure", "Not yet judged:", element("ul", "", ...run.doubts.map((one) => element("li", "", ...withCode(one)))));
     } else if (!run.findings.length) {
@@ -96,6 +97,7 @@ function traces(run, key, withEvaluation) {
 function chart(parent, title, data, { yaxis = {}, ...layout } = {}) {
   if (!data.length) return () => {};
   const plot = element("div", "plot");
+  byId(parent).parentElement.hidden = false;
   byId(parent).append(element("div", "card chart", element("h3", "", title), plot));
   const axis = { gridcolor: "#edf0f4", zeroline: false, automargin: true };
   const common = { mode: "lines", name: "", hovertemplate: "%{y:.3g}" };
@@ -110,6 +112,14 @@ function showCharts() {
   const rewards = [...new Set(runs.flatMap((run) => run.rewards))];
   const draws = rewards.map((name) => chart("reward-charts", name, overlaid(`rewards/${name}/mean`, true)));
   if (rewards.length > 1) draws.push(chart("reward-charts", "Weighted total", overlaid("reward", true)));
+  draws.push(chart("reward-charts", "KL from the teacher", overlaid("teacher/kl", true)));
+  draws.push(chart("reward-charts", "Loss", overlaid("loss", true)));
+  for (const [key, title] of new Map(runs.flatMap((run) => run.dataset_curves))) {
+    draws.push(chart("dataset-charts", title, overlaid(key, true)));
+  }
+  for (const [key, title] of [["loss", "Loss"], ["reward", "Held-out reward"]]) {
+    draws.push(chart("warm-start-charts", title, runs.flatMap((run) => traces({ ...run, ...run.warm_start }, key, true))));
+  }
   const influences = runs.filter((run) => run.influence.length).flatMap(influenceNodes);
   const heading = element("h3", "", "Share of the advantage");
   if (influences.length) byId("reward-charts").append(element("div", "card influence", heading, ...influences));

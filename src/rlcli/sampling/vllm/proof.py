@@ -52,8 +52,12 @@ class OutOfSync(RunError):
     """The server does not compute what the trainer does."""
 
 
+def _named(version: int) -> str:
+    return "the warm start" if version < 0 else f"step {version}"
+
+
 def stale(version: int, evidence: str) -> OutOfSync:
-    return OutOfSync(f"vLLM is not running the weights of step {version}: {evidence}. {LIKELY_CAUSES}")
+    return OutOfSync(f"vLLM is not running the weights of {_named(version)}: {evidence}. {LIKELY_CAUSES}")
 
 
 class ChecksumProof:
@@ -193,4 +197,4 @@ class GapCheck:
         # In 16 bits the noise grows as a model becomes surer of itself, so this alone must not end a run.
         if not self._has_warned:
             self._has_warned = True
-            log.warning(f"vLLM took the weights of step {version}, but {evidence}. Watch `sampler/logprob_gap`.")
+            log.warning(f"vLLM took the weights of {_named(version)}, but {evidence}. Watch `sampler/logprob_gap`.")

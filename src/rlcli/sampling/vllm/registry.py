@@ -112,6 +112,14 @@ def find_servers(spec: ServerSpec) -> list[ServerRecord]:
     return servers
 
 
+def server_at(address: str) -> ServerRecord:
+    """With its token, if it is one of rlcli's on this machine or the environment gives one."""
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    ours = (record.token for record in records() if record.port == int(port) and network.can_bind(host))
+    return ServerRecord(host, int(port), token=next(ours, "") or _given_token())
+
+
 def find_planned_servers(spec: ServerSpec) -> list[ServerRecord]:
     """As `find_servers`, but waits until an `rlcli vllm-serve` that has only just started has chosen its GPUs."""
     deadline = time.monotonic() + spec.timeout

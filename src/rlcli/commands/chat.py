@@ -1,0 +1,111 @@
+"""`rlcli chat`: a conversation with a run's result, rendered as the run rendered its prompts. It needs no data."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+
+from rlcli.commands import build
+from rlcli.commands.named_model import model_named
+from rlcli.commands.text import make_decoder, make_renderer
+from rlcli.config import resolve
+from rlcli.config.schema import Config
+from rlcli.data.messages import text_of
+from rlcli.data.renderer import Renderer, load_tokenizer
+from rlcli.data.tool_formats import ToolFormat
+from rlcli.models.loading import end_of_turn_ids, load_model_config
+from rlcli.parallel.world import World
+from rlcli.reporting.logs import first_prompt
+from rlcli.rollout.play import Play
+from rlcli.sampling.builtin.sampler import BuiltinSampler
+from rlcli.sampling.protocol import Request, Sampler
+from rlcli.system.errors import Problems, UserError
+from rlcli.system.event_loop import EventLoop
+from rlcli.system.seeds import Purpose, derive_seed
+from rlcli.tools.toolbox import describe_tools
+from rlcli.types import Episode, Message, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Chat:
+    renderer: Renderer
+    tool_format: ToolFormat | None
+    play: Play
+    sampler: Sampler
+    loop: EventLoop
+    seed: int
+    longest_prompt: int | None
+    opening: list[Message] | None  # Any system prompt. None if the run's prompts were plain text.
+    _history: list[Message] = field(default_factory=list)
+    _replies: int = 0
+
+    def reply(self, text: str) -> Episode:
+        asked: Message = {"role": "user", "content": text}
+        task = Task(text if self.opening is None else [*self.opening, *self._history, asked])
+        prompt = self.renderer.render(task)
+        if self.longest_prompt is not None and len(prompt.ids) > self.longest_prompt:
+            raise UserError(
+                f"The conversation has {len(prompt.ids):,} tokens, and the model leaves room for "
+                f"{self.longest_prompt:,} before a reply. Type /clear, or write less."
+            )
+        self._replies += 1
+        request = Request(prompt, derive_seed(self.seed, Purpose.CHAT, self._replies))
+        episode = self.loop.wait_for(self._played(request))
+        exchange: list[Message] = [{"role": "assistant", "content": episode.text}]
+        if self.tool_format and episode.messages:
+            exchange = self.tool_format.as_history(episode.messages)
+        self._history += [asked, *exchange]
+        return episode
+
+    def clear(self) -> None:
+        self._history = []
+
+    async def _played(self, request: Request) -> Episode:
+        return await self.play(request, self.sampler.generate)
+
+
+@contextmanager
+def open_chat(config: Config, name: str | None, system_prompt: str | None) -> Iterator[Chat]:
+    """With no name, the config's base model. It runs on one device, with the built-in sampler."""
+    model, checkpoint = model_named(config, name)
+    model = replace(model, most_images=0, gradient_checkpointing=False)
+    model_config, tokenizer = load_model_config(model), load_tokenizer(model.tokenizer)
+    problems = Problems(config._origin.locate)
+    tools = describe_tools(resolve.tools_spec(config), problems) if config.rollout.tools else []
+    problems.raise_any()
+    renderer, tool_format = make_renderer(config, tokenizer, tools, datetime.now())
+    opening = _opening(config, renderer, system_prompt)
+    own_end_ids = end_of_turn_ids(model, model_config, tokenizer)
+    decoder = make_decoder(config, renderer, tool_format, own_end_ids, has_chats=opening is not None)
+    positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    longest_prompt = positions - config.trl.max_completion_length if positions else None
+
+    spec = build.EngineSpec(model, len(tokenizer), resolve.sampling_spec(config), decoder, Path(config.output_dir))
+    engine = build.build_engine(spec, World())
+    if checkpoint:
+        engine.tensors.load(checkpoint.path, checkpoint.format, with_optimizer=False)
+    with closing(EventLoop()) as loop, ExitStack() as stack:
+        play = build.way_to_play(config, decoder, tools, tool_format, loop, stack)
+        stack.callback(loop.cancel_all)
+        sampler = BuiltinSampler(engine.batches, loop)
+        yield Chat(renderer, tool_format, play, sampler, loop, config.seed, longest_prompt, opening)
+
+
+def _opening(config: Config, renderer: Renderer, system_prompt: str | None) -> list[Message] | None:
+    """What the rows or a transform put before the user's words shows in the run's log."""
+    logged = first_prompt(Path(config.output_dir).expanduser())
+    if not renderer.has_template or (isinstance(logged, str) and system_prompt is None):
+        log.info("The run's prompts are plain text, so the model continues each message alone, with no chat template.")
+        return None
+    configured = list(dict.fromkeys(source.system_prompt for source in config.datasets))
+    if system_prompt is None and configured[1:]:
+        log.info("The datasets have different system prompts, and this is the first one's. --system gives another.")
+    if system_prompt is None:
+        system_prompt = configured[0]
+    if system_prompt is None and not configured[1:] and isinstance(logged, list) and logged[0]["role"] == "system":
+        system_prompt = text_of(logged[0])
+    return [{"role": "system", "content": system_prompt}] if system_prompt else []
