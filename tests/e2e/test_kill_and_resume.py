@@ -1,6 +1,9 @@
 """Runs that are killed with SIGKILL, again and again, end as if nothing had happened."""
 
 import random
+import signal
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -12,6 +15,7 @@ from tests.support.golden import copy_project
 from tests.support.plain import relative_error
 from tests.support.processes import assert_all_end, descendants, running, wait_for
 from tests.support.runs import FEW_CANDIDATES, read_jsonl, run_command, saved_weights, without_timings
+from tests.support.stages import write_rows
 from tests.support.vllm import as_flags
 
 RUN = {"max_steps": 24, "save_steps": 2, "save_total_limit": 2, "val_set_size": 2, "eval_steps": 4, "trl.beta": 0.1}
@@ -107,6 +111,36 @@ def test_a_run_with_tools_killed_at_random_moments_ends_bit_identical_however_lo
     for log in ("metrics.jsonl", "rollouts.jsonl"):
         assert without_timings(read_jsonl(killed / log)) == without_timings(read_jsonl(unbroken / log))
     assert min(row["tools/call_frequency"] for row in read_jsonl(killed / "metrics.jsonl")[:5]) > 0
+
+
+# The run kills itself with no clean-up, at the step that the command line names.
+SELF_KILLING = """
+import os, signal, sys, rlcli
+
+def on_step(metrics):
+    if sys.argv[2] == f"{'warm' if 'warm_start' in metrics else 'rl'}-{metrics['step']}":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+rlcli.train(rlcli.load_config(sys.argv[1], eval(sys.argv[3])), on_step=on_step)
+"""
+
+
+def test_a_kill_during_the_warm_start_and_one_just_after_it_each_resume_bit_identical(project):
+    write_rows(project)
+    keys = LORA | {"warm_start": {"response_field": "answer", "max_steps": 5, "examples_per_step": 3}, "save_steps": 2}
+    keys |= {"lora_dropout": 0.1, "trl.beta": 0.1, "val_set_size": 2, "max_steps": 3, "rewards.workers": 0}
+    keys |= {"auto_resume_from_checkpoints": True}
+    unbroken = project.train(keys | {"output_dir": str(project.folder / "unbroken")})
+    for place, saved in (("warm-3", "warm-start/checkpoint-2"), ("rl-1", "warm-start/checkpoint-5")):
+        command = [sys.executable, "-c", SELF_KILLING, project.config_path, place, repr(keys)]
+        assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
+        assert max(project.output.rglob("checkpoint-*")) == project.output / saved
+    project.train(keys)
+
+    for folder in (".", "warm-start"):
+        assert torch.equal(saved_weights(project.output / folder), saved_weights(unbroken / folder))
+        for log in (f"{folder}/{name}.jsonl" for name in ("metrics", "rollouts", "eval")):
+            assert without_timings(read_jsonl(project.output / log)) == without_timings(read_jsonl(unbroken / log))
 
 
 def test_a_run_resumes_on_another_number_of_processes(project):

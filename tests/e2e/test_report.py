@@ -12,6 +12,7 @@ from rlcli.cli import app
 from rlcli.commands.train import open_trainer
 from rlcli.reporting import report
 from tests.support.runs import Project, read_jsonl, write_jsonl
+from tests.support.stages import write_rows
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = '</script><img src="missing.png" onerror="document.title=1"><b>bold</b><!--<script>'
@@ -168,3 +169,24 @@ def test_a_folder_without_a_run_or_an_output_that_is_no_page_is_refused(run, tmp
     for arguments, message in (([tmp_path], "holds no run"), ([run, "--output", run / "eval.jsonl"], "is no HTML")):
         result = CliRunner().invoke(app, ["report", *map(str, arguments)])
         assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_the_warm_start_the_teacher_the_datasets_and_the_kept_step_are_shown(show, project, tiny_model):
+    write_rows(project)
+    write_jsonl(project.folder / "more.jsonl", [{"prompt": f"More {n}", "answer": "x"} for n in range(4)])
+    sources = [{"path": "data.jsonl", "share": 1}, {"path": "more.jsonl", "share": 1, "label": "<b>more"}]
+    keys = {"warm_start": {"response_field": "answer", "max_steps": 3}, "teacher": {"model": tiny_model("qwen3")}}
+    keys |= {"datasets": sources, "val_set_size": 2, "load_best_model_at_end": True, "rewards.workers": 0}
+    page = show(project.train(keys) / "report.html")
+    for title, log, key in (
+        ("Loss", "warm-start/", "loss"),
+        ("KL from the teacher", "", "teacher/kl"),
+        ("<b>more: letters", "", "datasets/<b>more/rewards/letters/mean"),
+    ):
+        logged = ([row[key] for row in project.read(log + name)] for name in ("metrics", "eval"))
+        assert curves(page, title) == [pytest.approx(values, rel=1e-5) for values in logged]
+    expect(page.locator("#diagnosis")).to_contain_text("Kept the model of step")
+
+    page = show(project.output / "warm-start/report.html")
+    expect(page.locator("#runs")).to_contain_text("finished, step 3 of 3")
+    expect(page.locator("#groups")).to_contain_text("it is")

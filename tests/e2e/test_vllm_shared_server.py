@@ -19,10 +19,12 @@ from rlcli.sampling.vllm import registry, transfer
 from rlcli.sampling.vllm.client import VllmClient
 from rlcli.system import network
 from tests.support.batches import LORA, perturb, requests_for
-from tests.support.plain import load_plain, plain_logprobs
+from tests.support.plain import load_plain, plain_distributions, plain_logprobs
 from tests.support.processes import assert_all_end, descendants, running, wait_for, wait_for_text
+from tests.support.replay import load_published
 from tests.support.runs import Project, read_jsonl, run_command, write_jsonl
 from tests.support.samplers import start_generating
+from tests.support.stages import write_rows
 from tests.support.tool_use import TOOLS, call, scripted
 from tests.support.vllm import MODEL_SHAPE, USE_VLLM, as_flags, needs_vllm
 
@@ -373,3 +375,24 @@ def test_when_the_server_is_stopped_the_run_fails_with_its_log(ready, project):
             trainer.train_step()
     assert_all_end(processes)
     assert registry.records() == []
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_rl_samples_from_the_warm_started_weights_and_gets_the_likeliest_tokens(ready, project, kind):
+    write_rows(project)
+    keys = {"warm_start": {"response_field": "answer", "max_steps": 3}, "val_set_size": 2, "rewards.workers": 0}
+    with open_trainer(
+        project.config(LARGE_UPDATES | KINDS[kind] | keys | {"trl.loss_type": "score_centering"})
+    ) as trainer:
+        [completion] = start_generating(trainer, requests_for([5, 6], 1, seed=0)).result()
+        trainer.run()
+    assert_in_sync(project.read("metrics"))
+    assert project.read("rollouts")[0]["policy_version"] == 0
+
+    warm = load_published(project.config().base_model, project.output / "warm-start")
+    expected = plain_distributions(warm, [5, 6], completion.ids).topk(8)
+    assert [[token for token, _ in place] for place in completion.likeliest] == expected.indices.tolist()
+    assert torch.allclose(torch.tensor(completion.likeliest)[..., 1], expected.values, atol=1e-3)
+    if kind == "full":
+        with pytest.raises(rlcli.UserError, match="holds weights that a run has sent it"):
+            project.train({"teacher.server": f"127.0.0.1:{ready.port}", "overwrite_output_dir": True})

@@ -23,7 +23,9 @@ from rlcli.types import Task
 from tests.support.runs import write_jsonl
 from tests.support.tiny import EOS, make_tokenizer
 
-SOURCE = DatasetSpec("datasets[0]", 0, False, SearchPath([]), None, "rows.jsonl", *[None] * 7)
+SOURCE = DatasetSpec(
+    "datasets[0]", 0, False, SearchPath([]), None, "rows.jsonl", *[None] * 7, "rows", None, (), False, None
+)
 # Compiling a template is slow, so one stands for each family.
 FAMILIES = ["chatml", "cohere2", "deepseekv3", "gemma3", "gemma4", "glm4moe", "gptoss", "lfm2", "llama3_1", "mistral"]
 FAMILIES += ["mistral_v3", "nemotron_3_nano", "olmo3_think", "phi3", "phi4", "qwen2_5", "qwen3", "smolvlm"]

@@ -38,7 +38,8 @@ class Chat:
     sampler: Sampler
     loop: EventLoop
     seed: int
-    longest_prompt: int | None
+    context_length: int | None
+    max_tokens: int
     opening: list[Message] | None  # Any system prompt. None if the run's prompts were plain text.
     _history: list[Message] = field(default_factory=list)
     _replies: int = 0
@@ -47,13 +48,16 @@ class Chat:
         asked: Message = {"role": "user", "content": text}
         task = Task(text if self.opening is None else [*self.opening, *self._history, asked])
         prompt = self.renderer.render(task)
-        if self.longest_prompt is not None and len(prompt.ids) > self.longest_prompt:
+        room = self.context_length - len(prompt.ids) if self.context_length else self.max_tokens
+        if room < 1:
             raise UserError(
-                f"The conversation has {len(prompt.ids):,} tokens, and the model leaves room for "
-                f"{self.longest_prompt:,} before a reply. Type /clear, or write less."
+                f"The conversation has {len(prompt.ids):,} tokens, and the model reads at most "
+                f"{self.context_length:,}. Type /clear, or write less."
             )
         self._replies += 1
-        request = Request(prompt, derive_seed(self.seed, Purpose.CHAT, self._replies))
+        request = Request(
+            prompt, derive_seed(self.seed, Purpose.CHAT, self._replies), max_tokens=min(room, self.max_tokens)
+        )
         episode = self.loop.wait_for(self._played(request))
         exchange: list[Message] = [{"role": "assistant", "content": episode.text}]
         if self.tool_format and episode.messages:
@@ -82,7 +86,7 @@ def open_chat(config: Config, name: str | None, system_prompt: str | None) -> It
     own_end_ids = end_of_turn_ids(model, model_config, tokenizer)
     decoder = make_decoder(config, renderer, tool_format, own_end_ids, has_chats=opening is not None)
     positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-    longest_prompt = positions - config.trl.max_completion_length if positions else None
+    limits = positions, config.trl.max_completion_length
 
     spec = build.EngineSpec(model, len(tokenizer), resolve.sampling_spec(config), decoder, Path(config.output_dir))
     engine = build.build_engine(spec, World())
@@ -92,7 +96,7 @@ def open_chat(config: Config, name: str | None, system_prompt: str | None) -> It
         play = build.way_to_play(config, decoder, tools, tool_format, loop, stack)
         stack.callback(loop.cancel_all)
         sampler = BuiltinSampler(engine.batches, loop)
-        yield Chat(renderer, tool_format, play, sampler, loop, config.seed, longest_prompt, opening)
+        yield Chat(renderer, tool_format, play, sampler, loop, config.seed, *limits, opening)
 
 
 def _opening(config: Config, renderer: Renderer, system_prompt: str | None) -> list[Message] | None:

@@ -5,7 +5,7 @@ import logging
 from dataclasses import asdict
 
 from rlcli.config.keys import with_settings
-from rlcli.config.resolve import model_spec, rewards_spec, server_spec
+from rlcli.config.resolve import model_spec, samples_anything, server_spec
 from rlcli.config.schema import Config
 from rlcli.config.specs import Schedule
 from rlcli.models.lora import stored_lora
@@ -21,8 +21,8 @@ def with_sampler_chosen(config: Config, assumes_vllm: bool = False) -> Config:
     """`trl.use_vllm` stays unset only where vLLM is at hand. There the plan uses it if it fits."""
     if config.trl.use_vllm is not None:
         return config
-    if not config.has_rl and not (config.has_held_out_data and rewards_spec(config).functions):
-        return with_settings(config, {"trl.use_vllm": False})  # Nothing is sampled.
+    if not samples_anything(config):
+        return with_settings(config, {"trl.use_vllm": False})
     is_at_hand = assumes_vllm or bool(visible_gpus() and find_executable(server_spec(config, model_spec(config))))
     if config.vllm.servers or (is_at_hand and config.vllm.max_model_len):
         return with_settings(config, {"trl.use_vllm": True})

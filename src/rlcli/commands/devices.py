@@ -12,7 +12,7 @@ from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chos
 from rlcli.commands.prepare import Run
 from rlcli.commands.teacher import measure_teacher, teacher_size
 from rlcli.config.keys import with_settings
-from rlcli.config.resolve import model_spec, rewards_spec, server_spec
+from rlcli.config.resolve import model_spec, rewards_spec, room_for_completion, server_spec
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout, ServerSpec
@@ -87,7 +87,7 @@ def describe_run(
         prompts=prompts_per_step(config, layout.data_parallel_size),
         group_size=trl.num_generations,
         prompt_length=longest_prompt or config.sequence_len or ASSUMED_PROMPT_LENGTH,
-        completion_length=trl.max_completion_length,
+        completion_length=room_for_completion(config),
         layout=layout,
         trainers=layout.processes,
         dtype="bfloat16" if is_bfloat16 else "float32",

@@ -39,7 +39,9 @@ def pilot(config: Config, prompts: int) -> dict[str, Any]:
         credit = resolve.credit_spec(config)
         assign_advantages(batch.groups, credit)
         audit = audit_rewards(run, batch.groups)
-        facts = Verdict(batch, audit, credit.weights, credit.mask_truncated_completions).as_facts()
+        facts = Verdict(
+            batch, audit, credit.weights, credit.mask_truncated_completions, bool(config.warm_start)
+        ).as_facts()
     return with_teacher(facts, batch) if run.teacher else facts
 
 

@@ -233,6 +233,10 @@ def _check_server(config: Config, student: Student, needed: int) -> None:
         teacher = served_teacher(config, tokenizer, loop)
         _check_length(teacher.context_length - 1, needed)  # To score a text, it must generate a token after it.
         try:
+            if teacher.has_other_weights():
+                raise UserError(
+                    "`teacher.server` holds weights that a run has sent it, and not its model's. Restart it."
+                )
             if (number := teacher.first_other_token()) is not None:
                 raise UserError(
                     f"`teacher.server` has another tokenizer: id {number} is `{tokenizer.decode(number)}` to the "

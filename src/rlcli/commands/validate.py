@@ -99,7 +99,7 @@ def _with_data(run: Run, layout: Layout, described: list[Gpu], problems: Problem
 def _datasets(run: Run) -> list[Facts]:
     tasks = run.training
     rows = np.bincount(tasks.dataset_numbers, minlength=len(tasks.tables)).tolist()
-    shares = [share * bool(count) for share, count in zip(tasks.shares.values(), rows, strict=False)] or rows
+    shares = [tasks.shares.get(label, count) * bool(count) for label, count in zip(tasks.labels, rows, strict=True)]
     return [
         {
             "label": source.label,

@@ -4,6 +4,7 @@ A run has one list of rewards: those of `trl.reward_funcs`, and then any others 
 weight for every one of them, which is None for a reward that it does not list.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from rlcli.config import in_memory
 from rlcli.config.schema import Config
 from rlcli.config.sections import DatasetConfig
 from rlcli.config.trl_section import RewardConfig
+
+_EXTENSIONS = re.compile(r"(\.[a-z]+\d?)+$", re.IGNORECASE)
 
 Weights = tuple[float | None, ...]
 
@@ -30,7 +33,7 @@ def _possible_labels(entry: DatasetConfig, number: int) -> Iterator[str]:
         yield entry.label
         return
     path = PurePosixPath(urlsplit(entry.path).path if "://" in entry.path else entry.path)
-    stem = path.name.removesuffix(".gz").rpartition(".")[0] or path.name or "data"
+    stem = _EXTENSIONS.sub("", path.name) or "data"
     stem = stem.removeprefix(in_memory.PREFIX).removesuffix(">")
     yield stem
     files = [PurePosixPath(name).stem for name in entry.data_files or []]

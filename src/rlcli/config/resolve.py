@@ -62,6 +62,15 @@ def tokenizer_spec(config: Config) -> specs.TokenizerSpec:
     )
 
 
+def samples_anything(config: Config) -> bool:
+    """Plain SFT samples only to evaluate with rewards."""
+    return config.has_rl or (config.has_held_out_data and bool(reward_table(config).rewards))
+
+
+def room_for_completion(config: Config) -> int:
+    return config.trl.max_completion_length if samples_anything(config) else 1
+
+
 def data_spec(config: Config) -> specs.DataSpec:
     warm_start = config.warm_start
     examples = warm_start.datasets if warm_start else []
@@ -69,7 +78,7 @@ def data_spec(config: Config) -> specs.DataSpec:
     return _copy(
         specs.DataSpec,
         config,
-        config.trl,
+        max_completion_length=room_for_completion(config),
         datasets=_dataset_specs(config, "datasets", config.datasets, imitates_chats and not examples),
         test_datasets=_dataset_specs(config, "test_datasets", config.test_datasets, imitates_chats and not examples),
         warm_start_datasets=_dataset_specs(config, "warm_start.datasets", examples, imitates_chats),

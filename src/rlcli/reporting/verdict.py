@@ -19,10 +19,9 @@ OPPOSED, FOLLOWS_LENGTH, ONLY_LENGTH = -0.5, 0.7, 0.9  # Correlations within gro
 SURE = 3  # Standard errors.
 LEAST_TEACHER_KL = 0.005  # Nats per token. Rounding in bfloat16 gives less.
 
-WARM_START = (
-    "Give the model a warm start on solved examples, by adding `warm_start: {response_field: COLUMN}` to the config. "
-    "Or give partial credit for a near miss, mix in easier prompts, or show an example in the prompt."
-)
+WARM_START = "Give the model a warm start on solved examples, by adding `warm_start: {response_field: COLUMN}`."
+MORE_WARM_START = "The config's warm start should mend that. If it has run already, give it more steps or examples."
+EASIER = "Or give partial credit for a near miss, mix in easier prompts, or show an example in the prompt."
 
 Facts = dict[str, Any]
 
@@ -66,11 +65,14 @@ class RewardSignal:
 
 
 class Verdict:
-    def __init__(self, batch: Batch, audit: Audit, weights: Sequence[float], masks_cut_off: bool) -> None:
+    def __init__(
+        self, batch: Batch, audit: Audit, weights: Sequence[float], masks_cut_off: bool, has_warm_start: bool = False
+    ) -> None:
         """The episodes have their advantages."""
         self._groups = batch.groups
         self._by_dataset = by_dataset(batch)
         self._audit = audit
+        self._to_reach_it = f"{MORE_WARM_START if has_warm_start else WARM_START} {EASIER}"
         self._masks_cut_off = masks_cut_off
         self._metrics = batch_metrics(batch)
         lengths: Any = [[episode.sampled_length for episode in group.episodes] for group in batch.groups]
@@ -197,13 +199,14 @@ class Verdict:
             elif reward.share("never") == 1 and len(reward.made_up_scores.union(*reward.given)) == 1:
                 yield (
                     f"Nothing earned {name}: none of {completions} completions, and no made-up answer either. It may "
-                    f"be broken, so check what it gets with `rlcli validate`. Or it is only hard. {WARM_START}"
+                    f"be broken, so check what it gets with `rlcli validate`. Or it is only hard. {self._to_reach_it}"
                 )
             elif reward.share("never") == 1:
-                yield f"None of {completions} completions earned {name} in full, and it never varied. {WARM_START}"
+                unearned = f"None of {completions} completions earned {name} in full, and it never varied."
+                yield f"{unearned} {self._to_reach_it}"
             elif reward.is_out_of_reach:
                 more_tries = "Raise `trl.num_generations`, or set `rollout.active_sampling`."
-                yield f"{name} is seldom earned. {more_tries} {WARM_START}"
+                yield f"{name} is seldom earned. {more_tries} {self._to_reach_it}"
             elif reward is self._main or not self._with_signal:
                 yield f"{name} is nearly always earned, or is constant. Use harder prompts or a stricter reward."
 

@@ -57,10 +57,14 @@ def message_texts(task: Task) -> list[str]:
     return [text_of(message).strip() for message in task.prompt]
 
 
+def _as_json(mapping: dict[Any, Any]) -> str:
+    return json.dumps(mapping, ensure_ascii=False, skipkeys=True, default=str)
+
+
 def _as_text(value: Any) -> str:
-    """Of a list of accepted answers the first, and of a mapping its likeliest entry."""
+    """Of a list of accepted answers the first, and of a mapping its likeliest entry or else all as JSON."""
     if isinstance(value, dict):
-        value = [value[key] for key in value if ANSWER_COLUMN.search(str(key))]
+        value = [value[key] for key in value if ANSWER_COLUMN.search(str(key))] or _as_json(value)
     if isinstance(value, list) and value:
         value = value[0]
     if not isinstance(value, str | int | float):

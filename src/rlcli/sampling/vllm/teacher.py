@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,11 @@ class ServedTeacher:
             served = ", ".join(f"`{served}`" for served in cards)
             raise UserError(f"`teacher.model`: {client.url} serves {served}, not `{names[0]}`. Name one of those.")
         self.name: str = matching[0] if names else base["id"]
+
+    def has_other_weights(self) -> bool:
+        """A server from `rlcli vllm-serve` knows whether a run has changed them, and refuses while one is using it."""
+        with closing(self._client):
+            return bool(self._client.take_lease())
 
     def first_other_token(self) -> int | None:
         """The first id that the server reads as another text than the policy's tokenizer does."""
