@@ -25,6 +25,10 @@ def test_an_example_is_valid_without_warnings(path, tmp_path, tiny_model, publis
     keys = {"base_model": tiny_model(max_position_embeddings=2**16), "output_dir": str(project.output)}
     if config.processor_kwargs:
         keys["base_model"] = published_model("idefics3")
+    if config.teacher:
+        keys["teacher.model"] = keys["base_model"]
+    if config.warm_start:  # The tiny model has a token for each byte.
+        keys["trl.max_completion_length"] = 128
     report = project.validate(keys | {"trl.use_vllm": False}, "--strict", audit=True)
     assert (report["errors"], report["warnings"]) == ("", [])
     assert all(len(reward["probe_scores"]) > 1 for reward in report["rewards"])

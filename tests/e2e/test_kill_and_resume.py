@@ -14,7 +14,7 @@ from tests.support.batches import LORA
 from tests.support.golden import copy_project
 from tests.support.plain import relative_error
 from tests.support.processes import assert_all_end, descendants, running, wait_for
-from tests.support.runs import FEW_CANDIDATES, read_jsonl, run_command, saved_weights, without_timings
+from tests.support.runs import FEW_CANDIDATES, read_jsonl, saved_weights, train_quickly, without_timings
 from tests.support.stages import write_rows
 from tests.support.vllm import as_flags
 
@@ -24,9 +24,7 @@ LAGGING = {"rollout.async_steps": 2, "objective.adaptive_kl.horizon": 10, "objec
 
 
 def finish(project, *flags):
-    result = run_command("train", project.config_path, *flags)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return train_quickly(project.config_path, *flags)
 
 
 def kill_everything(process):

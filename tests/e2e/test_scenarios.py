@@ -15,7 +15,7 @@ from rlcli.sampling.vllm import registry
 from rlcli.system import network
 from tests.support.plain import load_plain
 from tests.support.processes import running, wait_for
-from tests.support.runs import ROOT, read_jsonl, run_command
+from tests.support.runs import ROOT, read_jsonl, train_quickly
 from tests.support.vllm import EXECUTABLE, as_flags, needs_vllm
 from tests.support.word_problems import write_word_problems
 
@@ -65,10 +65,9 @@ def test_a_scenario_trains_with_gdpos_advantages_and_a_sampler_in_sync(name, com
     processes, prompts, weights, keys = SCENARIOS[name]
     flags = [*common_flags, *as_flags(keys | {"trl.reward_weights": weights, "output_dir": tmp_path})]
     launch = "--num-processes", processes, "--main-process-port", network.free_port()
-    result = run_command("train", CONFIG, *launch, *flags, timeout=3600)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert ("`format_reward` gives every completion the same score" in result.stdout) == (len(weights) > 1)
-    assert ("`safety_reward` fails on lists of messages" in result.stdout) == (len(weights) == 3)
+    said = train_quickly(CONFIG, *launch, *flags)
+    assert ("`format_reward` gives every completion the same score" in said) == (len(weights) > 1)
+    assert ("`safety_reward` fails on lists of messages" in said) == (len(weights) == 3)
 
     metrics, rollouts = read_jsonl(tmp_path / "metrics.jsonl"), read_jsonl(tmp_path / "rollouts.jsonl")
     assert [row["step"] for row in metrics] == [1, 2, 3]

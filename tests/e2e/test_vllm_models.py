@@ -34,8 +34,13 @@ SHAPES = {
     "qwen3_5_moe": WIDE_STATE,
 }
 SMALL_CACHE = ["--num-gpu-blocks-override", "128"]  # Clearing gigabytes of cache takes seconds.
-# All weights travel under the names of the model's own files, so by default only a few models are also run in full.
-IN_FULL = MODELS if os.environ.get("RLCLI_TEST_ALL_SYNCS") else ["qwen3_5", "gemma3", "gpt_oss"]
+# Each run starts a server, so by default these are the models that rlcli syncs or serves in a way of their own.
+RUNS = [
+    *product(["qwen3_vl", "gemma4", "mistral3", "phi3", "deepseek_v3"], ["lora"]),
+    *product(["qwen3_5", "gpt_oss"], ["full"]),
+]
+if os.environ.get("RLCLI_TEST_ALL_SYNCS"):
+    RUNS = list(product(MODELS, ["lora", "full"]))
 IN_BFLOAT16 = ("qwen3_5", "qwen3_5_moe")
 
 
@@ -49,7 +54,7 @@ def largest_gap(project):
     return max(row[key] for row in project.read("metrics") for key in ("sampler/logprob_gap", "sampler/probe_gap"))
 
 
-@pytest.mark.parametrize(("name", "tuning"), [*product(MODELS, ["lora"]), *product(IN_FULL, ["full"])])
+@pytest.mark.parametrize(("name", "tuning"), RUNS)
 def test_vllm_samples_from_the_trainers_weights(name, tuning, project, published_model, with_vllm):
     if name != "gemma3":  # The CPU kernel cannot let an image's tokens see each other.
         write_data(project, name)

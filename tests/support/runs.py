@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import yaml
@@ -43,6 +44,18 @@ def saved_weights(folder):
 
 def run_command(*arguments, timeout=600, **options):
     return subprocess.run([RLCLI, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
+
+
+def train_quickly(*arguments):
+    """What `rlcli train` prints. With one process it runs in this one, which saves importing torch again."""
+    arguments = ["train", *map(str, arguments)]
+    if dict(pairwise(arguments)).get("--num-processes", "1") == "1":
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+    else:
+        result = run_command(*arguments, timeout=3600)
+        assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 class Project:

@@ -66,6 +66,11 @@ def test_an_episodes_gradient_is_a_plain_forward_passes_with_tool_tokens_masked(
     )
 
 
+def test_a_limit_on_turns_leaves_the_last_turns_calls_unrun(project, keys):
+    rows = play(project, keys | {"trl.max_tool_calling_iterations": 2}, [[ADD] * 3, [ADD, "It is 5."]])
+    assert [(len(results_of(row)), row["stop_reason"]) for row in rows] == [(2, "max_tool_calls"), (1, "stop")]
+
+
 @pytest.mark.parametrize("template", ["qwen_25", "qwen3"])
 def test_a_model_with_a_tool_format_of_its_own_gets_the_tokens_of_its_template(project, keys, template):
     keys |= {"chat_template": template, "special_tokens.eos_token": "<|im_end|>", "trl.num_generations": 2}
