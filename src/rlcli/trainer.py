@@ -70,7 +70,9 @@ class Trainer:
             raise
 
     def _finish(self) -> None:
-        if self.steps_done < self.schedule.steps and self.schedule.save_interval:  # It has stopped early.
+        has_stopped_early = self.steps_done < self.schedule.steps
+        # RL goes on from a warm start's last checkpoint, so that one is written whatever `save_strategy` says.
+        if self.credit.is_supervised or (has_stopped_early and self.schedule.save_interval):
             self.save()
         if self.reporter.keeps_best:
             self.evaluate()

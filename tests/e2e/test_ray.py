@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -148,3 +150,18 @@ def test_ray_places_the_server_and_replaces_it(cluster, project, tiny_model):
     metrics = project.read("metrics")
     assert [row["step"] for row in metrics] == [1, 2, 3, 4, 5]
     assert max(row["sampler/logprob_gap"] for row in metrics) < 1e-3
+
+
+FROM_PYTHON = """
+import sys, rlcli
+steps, offset = [], 3
+keys = {"launcher": "ray", "trl.reward_funcs": lambda completions: [offset] * len(completions)}
+rlcli.train(rlcli.load_config(sys.argv[1], keys), on_step=steps.append)
+assert [(row["step"], row["reward"]) for row in steps] == [(1, 3), (2, 3)], steps
+"""
+
+
+def test_a_closure_reaches_the_cluster_and_each_step_comes_back(cluster, project):
+    command = [*cluster.prefix, sys.executable, "-c", FROM_PYTHON, project.config_path]
+    result = subprocess.run(command, env=cluster.environment, cwd=project.folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -17,7 +17,9 @@ from rlcli.cli import app
 from rlcli.commands.train import open_trainer
 from rlcli.sampling.vllm import registry, transfer
 from rlcli.sampling.vllm.client import VllmClient
+from rlcli.sampling.vllm.teacher import ServedTeacher
 from rlcli.system import network
+from rlcli.types import Continuation, ModelInput
 from tests.support.batches import LORA, perturb, requests_for
 from tests.support.plain import load_plain, plain_distributions, plain_logprobs
 from tests.support.processes import assert_all_end, descendants, running, wait_for, wait_for_text
@@ -25,6 +27,7 @@ from tests.support.replay import load_published
 from tests.support.runs import Project, read_jsonl, run_command, write_jsonl
 from tests.support.samplers import start_generating
 from tests.support.stages import write_rows
+from tests.support.tiny import make_tokenizer
 from tests.support.tool_use import TOOLS, call, scripted
 from tests.support.vllm import MODEL_SHAPE, USE_VLLM, as_flags, needs_vllm
 
@@ -354,6 +357,37 @@ def test_a_server_in_use_is_refused_until_its_run_is_killed(ready, project):
     assert adapters_on(ready) == []
 
 
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_rl_samples_from_the_warm_started_weights_and_gets_the_likeliest_tokens(ready, project, kind):
+    write_rows(project)
+    keys = {"warm_start": {"response_field": "answer", "max_steps": 3}, "val_set_size": 2, "rewards.workers": 0}
+    with open_trainer(
+        project.config(LARGE_UPDATES | KINDS[kind] | keys | {"trl.loss_type": "score_centering"})
+    ) as trainer:
+        [completion] = start_generating(trainer, requests_for([5, 6], 1, seed=0)).result()
+        trainer.run()
+    assert_in_sync(project.read("metrics"))
+    assert project.read("rollouts")[0]["policy_version"] == 0
+
+    warm = load_published(project.config().base_model, project.output / "warm-start")
+    expected = plain_distributions(warm, [5, 6], completion.ids).topk(8)
+    assert [[token for token, _ in place] for place in completion.likeliest] == expected.indices.tolist()
+    assert torch.allclose(torch.tensor(completion.likeliest)[..., 1], expected.values, atol=1e-3)
+    if kind == "full":
+        with pytest.raises(rlcli.UserError, match="holds weights that a run has sent it"):
+            project.train({"teacher.server": f"127.0.0.1:{ready.port}", "overwrite_output_dir": True})
+
+
+def test_a_teacher_whose_server_another_run_takes_over_is_noticed(ready, project, loop, caplog):
+    client = VllmClient(registry.server_at(f"127.0.0.1:{ready.port}"), 60, loop)
+    teacher, text = ServedTeacher(client, [], make_tokenizer()), [Continuation(ModelInput([5]), list(range(9, 40)))]
+    teacher.logprobs(text, 1), teacher.logprobs(text, 1)
+    assert "has changed" not in caplog.text
+    project.train(USE_VLLM | {"learning_rate": 0.05, "rewards.workers": 0})
+    teacher.logprobs(text, 1)
+    assert "`teacher.server` has changed" in caplog.text
+
+
 def test_a_server_that_hangs_meets_a_deadline(ready, loop):
     [record] = registry.records()
     client = VllmClient(record, timeout=2, loop=loop)
@@ -375,24 +409,3 @@ def test_when_the_server_is_stopped_the_run_fails_with_its_log(ready, project):
             trainer.train_step()
     assert_all_end(processes)
     assert registry.records() == []
-
-
-@pytest.mark.parametrize("kind", ["lora", "full"])
-def test_rl_samples_from_the_warm_started_weights_and_gets_the_likeliest_tokens(ready, project, kind):
-    write_rows(project)
-    keys = {"warm_start": {"response_field": "answer", "max_steps": 3}, "val_set_size": 2, "rewards.workers": 0}
-    with open_trainer(
-        project.config(LARGE_UPDATES | KINDS[kind] | keys | {"trl.loss_type": "score_centering"})
-    ) as trainer:
-        [completion] = start_generating(trainer, requests_for([5, 6], 1, seed=0)).result()
-        trainer.run()
-    assert_in_sync(project.read("metrics"))
-    assert project.read("rollouts")[0]["policy_version"] == 0
-
-    warm = load_published(project.config().base_model, project.output / "warm-start")
-    expected = plain_distributions(warm, [5, 6], completion.ids).topk(8)
-    assert [[token for token, _ in place] for place in completion.likeliest] == expected.indices.tolist()
-    assert torch.allclose(torch.tensor(completion.likeliest)[..., 1], expected.values, atol=1e-3)
-    if kind == "full":
-        with pytest.raises(rlcli.UserError, match="holds weights that a run has sent it"):
-            project.train({"teacher.server": f"127.0.0.1:{ready.port}", "overwrite_output_dir": True})

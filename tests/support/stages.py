@@ -24,13 +24,13 @@ def sampled(values, rollout):
     return values[list(map(bool, rollout.get("loss_mask") or [1] * len(values)))]
 
 
-def assert_moved_by_its_gradient(model, rate, base, result):
+def assert_moved_by_its_gradient(model, rate, base, result, tolerance=1e-4):
     before, after = weights_of(model), weights_of(load_published(base, result))
     gradient = flat(weight.grad for weight in model.parameters() if weight.requires_grad)
-    assert relative_error(flat(after.values()) - flat(before.values()), -rate * gradient) < 1e-4
+    assert relative_error(flat(after.values()) - flat(before.values()), -rate * gradient) < tolerance
 
 
-def assert_warm_step_is_a_plain_one(base, output):
+def assert_warm_step_is_a_plain_one(base, output, tolerance=1e-4):
     """The mean over the step's response tokens of -logp."""
     folder = output / "warm-start"
     model, examples = load_published(base), read_jsonl(folder / "rollouts.jsonl")
@@ -43,11 +43,13 @@ def assert_warm_step_is_a_plain_one(base, output):
     logprobs = [sampled(plain_logprobs(model, one["prompt_ids"], one["completion_ids"]), one) for one in sequences]
     loss = -torch.cat(logprobs).mean()
     loss.backward()
-    assert_moved_by_its_gradient(model, WARM_RATE, base, folder)
-    assert abs(read_jsonl(folder / "metrics.jsonl")[0]["loss"] - loss.item()) < 1e-4
+    assert_moved_by_its_gradient(model, WARM_RATE, base, folder, tolerance)
+    assert abs(read_jsonl(folder / "metrics.jsonl")[0]["loss"] - loss.item()) < tolerance
 
 
-def assert_distillation_is_a_plain_one(base, start, output, teacher, weight=1.0, temperature=1.0, prompt_of=None):
+def assert_distillation_is_a_plain_one(
+    base, start, output, teacher, weight=1.0, temperature=1.0, prompt_of=None, tolerance=1e-4
+):
     """`start` is the result that RL began from, if it is not the base. `prompt_of` gives the teacher's own prompt."""
     model, rollouts = load_published(base, start), read_jsonl(output / "rollouts.jsonl")
     objective, gaps = [], []
@@ -58,5 +60,17 @@ def assert_distillation_is_a_plain_one(base, start, output, teacher, weight=1.0,
         gaps.append((theirs - ours).detach())
         objective.append((row["advantage"] + weight * gaps[-1]) * ours)
     (-torch.cat(objective).mean()).backward()
-    assert_moved_by_its_gradient(model, PLAIN["learning_rate"], base, output)
-    assert abs(read_jsonl(output / "metrics.jsonl")[0]["teacher/kl"] + torch.cat(gaps).mean().item()) < 1e-4
+    assert_moved_by_its_gradient(model, PLAIN["learning_rate"], base, output, tolerance)
+    assert abs(read_jsonl(output / "metrics.jsonl")[0]["teacher/kl"] + torch.cat(gaps).mean().item()) < tolerance
+
+
+def check_both_stages_in_bfloat16(project, tiny_model, tuning):
+    """Against the replay in float32, within the limit that docs/models.md gives for a dense model."""
+    write_rows(project)
+    shape = {"hidden_size": 64, "intermediate_size": 64, "dtype": "bfloat16"}
+    base, teacher = tiny_model(**shape, initializer_range=0.05), tiny_model("qwen3", **shape, initializer_range=0.1)
+    keys = {"base_model": base, "bf16": True, "warm_start": ONE_WARM_STEP, "teacher": {"model": teacher}}
+    project.train(PLAIN | tuning | keys | {"val_set_size": 2, "trl.reward_funcs": None})
+    start = project.output / "warm-start"
+    assert_warm_step_is_a_plain_one(base, project.output, tolerance=0.06)
+    assert_distillation_is_a_plain_one(base, start, project.output, load_published(teacher), tolerance=0.06)

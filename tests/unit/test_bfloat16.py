@@ -24,6 +24,7 @@ from tests.support.plain import relative_error
 from tests.support.published import MODELS
 from tests.support.rounding import check_step_in_bfloat16
 from tests.support.runs import saved_weights
+from tests.support.stages import check_both_stages_in_bfloat16
 from tests.support.tiny import make_tokenizer
 
 BFLOAT16 = Hardware(torch.device("cpu"), torch.bfloat16)
@@ -53,6 +54,11 @@ def test_a_run_in_bfloat16_keeps_float32_weights_and_resumes_to_the_same_bits(pr
 @pytest.mark.parametrize("name", MODELS)
 def test_todays_models_give_the_update_of_a_plain_replay_in_float32(name, tuning, project, published_model):
     check_step_in_bfloat16(project, published_model, name, tuning)
+
+
+@pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
+def test_a_warm_start_and_a_teacher_give_the_updates_of_a_plain_replay(project, tiny_model, tuning):
+    check_both_stages_in_bfloat16(project, tiny_model, tuning)
 
 
 def test_the_built_in_sampler_does_not_round_attention_scores(tiny_model):

@@ -84,7 +84,7 @@ def test_a_conversation_keeps_its_history_until_it_is_cleared_and_replies_stay_t
 def test_the_rows_own_system_prompt_is_used_unless_a_flag_gives_another(project, script):
     rows = [{"prompt": [{"role": "system", "content": "Own."}, {"role": "user", "content": f"{n}"}]} for n in range(2)]
     write_jsonl(project.folder / "data.jsonl", rows)
-    project.train()
+    project.train({"log_rollouts_steps": 0})
     prompts = script("a", "b")
     run("chat", project.config_path, "--message", "Hi")
     run("chat", project.config_path, "--message", "Hi", "--system", "Other.")
@@ -92,7 +92,7 @@ def test_the_rows_own_system_prompt_is_used_unless_a_flag_gives_another(project,
 
 
 def test_a_run_on_plain_text_gets_plain_text(project, script):
-    project.train()
+    project.train({"log_rollouts_steps": 0})
     prompts = script("a")
     assert "plain text" in run("chat", project.output, "--message", "Say 3").stderr
     assert prompts == ["<s>Say 3"]

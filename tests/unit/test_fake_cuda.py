@@ -61,6 +61,9 @@ def tiny(architecture):
         ("gpt_oss", LORA),
         ("gpt_oss", LORA | {"flash_attention": False}),
         ("lfm2", {}),
+        ("llama", {"teacher": {"model": "unused"}, "trl": {"loss_type": "vespo", "cast_lm_head_to_fp32": True}}),
+        ("llama", {"trl": {"loss_type": "dppo", "off_policy_mask_threshold": 0.1, "use_adaptive_entropy": True}}),
+        ("llama", {"trl": {"loss_type": "score_centering"}}),
         ("gemma2", {"bf16": False, "pad_to_multiple_of": 32, "trl": {"entropy_coef": 0.01}}),
     ],
 )

@@ -33,7 +33,7 @@ def test_the_page_leads_from_a_csv_file_to_a_chat_with_the_merged_model(tmp_path
                 assert result.exit_code == 0
 
     assert list(results) == ["validate", "pilot", "train", "eval", "merge-lora", "chat"]
-    assert "pays for" in results["validate"].output and "pays for" in results["pilot"].output
+    assert all("a list of guesses" in results[command].output for command in ("validate", "pilot"))
     assert "Kept the model of step" in results["train"].output
     assert (tmp_path / "outputs/cities/merged/model.safetensors").exists()
     assert results["chat"].stdout.strip()

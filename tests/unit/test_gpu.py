@@ -23,6 +23,7 @@ from tests.support.plain import load_plain, plain_logprobs, relative_error
 from tests.support.published import MODELS
 from tests.support.rounding import CALM, LIMITS, check_step_in_bfloat16
 from tests.support.runs import saved_weights
+from tests.support.stages import check_both_stages_in_bfloat16
 from tests.support.tiny import ARCHITECTURES, PACKED, make_tokenizer
 
 pytestmark = [
@@ -77,6 +78,11 @@ def test_a_resumed_run_ends_with_the_weights_of_a_straight_one(project, tiny_mod
     project.train(keys | {"max_steps": 1})
     project.train(keys | {"auto_resume_from_checkpoints": True})
     assert torch.equal(saved_weights(project.output), saved_weights(straight))
+
+
+@pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
+def test_a_warm_start_and_a_teacher_give_the_updates_of_a_plain_replay(project, tiny_model, tuning):
+    check_both_stages_in_bfloat16(project, tiny_model, tuning)
 
 
 @pytest.mark.parametrize("adapter", ["lora", "qlora"])

@@ -133,9 +133,10 @@ def test_each_function_returns_what_its_command_prints(project):
     assert (output / "merged/model.safetensors").exists()
 
 
-def test_a_run_from_objects_is_merged_from_its_folder_and_scored_with_its_objects(settings):
+def test_a_run_from_objects_is_merged_from_its_folder_and_scored_with_its_objects(settings, capsys):
     config = settings | LORA | {"val_set_size": 2}
     output = rlcli.train(config)
+    assert "rlcli eval" not in capsys.readouterr().out
     assert rlcli.merge(output).exists()
     assert (
         rlcli.evaluate(config)["model"]["rewards"]["letters"]["mean"] == read_jsonl(output / "eval.jsonl")[-1]["reward"]

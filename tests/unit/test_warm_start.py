@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from datasets import Dataset
 
 import rlcli
 from rlcli import UserError
@@ -22,7 +23,7 @@ from tests.support.stages import (
 from tests.support.tiny import EOS, make_tokenizer
 
 WARM = {"warm_start": {"response_field": "answer", "max_steps": 4, "examples_per_step": 3}}
-SFT = WARM | {"max_steps": 0, "trl": None, "rl": None, "rewards": None}
+SFT = WARM | {"max_steps": 0, "trl": None, "rl": None, "rewards": None, "prompts_per_step": None}
 RESUME = {"auto_resume_from_checkpoints": True}
 
 
@@ -124,6 +125,27 @@ def test_its_own_datasets_are_mixed_and_lose_the_held_out_prompts(project, rows)
     assert all(json.loads(example["completion"]) for example in examples if example["dataset"] == "other")
 
 
+def test_its_own_data_in_another_form_loses_the_held_out_questions_and_draws_a_warning(project, rows):
+    system = {"role": "system", "content": "Other."}
+    chats = [{"messages": [system, *chat(row["prompt"], "A", "More?", "B")]} for row in rows]
+    write_jsonl(project.folder / "chats.jsonl", chats)
+    report = project.validate({"warm_start": {"datasets": [{"path": "chats.jsonl"}]}, "val_set_size": 2})
+    assert report["warm_start"]["examples"] == 6
+    assert "is a chat with the system prompt 'Other.', but RL's first prompt is plain text" in report["warnings"][0]
+
+
+def test_plain_sft_may_give_its_data_and_rate_under_warm_start_alone(project):
+    own = {"datasets": [{"path": "data.jsonl", "field_output": "answer"}], "learning_rate": 0.5}
+    config = project.config(SFT | {"datasets": None, "learning_rate": None, "warm_start": WARM["warm_start"] | own})
+    assert (config.datasets[0].path, config.learning_rate) == ("data.jsonl", 0.5)
+
+
+def test_nulls_that_may_be_padding_are_pointed_out(project):
+    data = Dataset.from_dict({"prompt": ["a", "b"], "answer": [{"a": 1}, {"b": 2}]})
+    [warning] = rlcli.validate(project.config(SFT | {"datasets": data}))["warnings"]
+    assert "has a null in `answer`" in warning
+
+
 def stop_at(step, is_warm_start):
     def on_step(metrics):
         if (metrics["step"], "warm_start" in metrics) == (step, is_warm_start):
@@ -147,7 +169,7 @@ def test_a_run_that_is_stopped_in_each_stage_ends_as_an_unbroken_one(project, ca
 
 
 def test_rl_can_follow_a_finished_sft_run_in_its_folder_or_in_another(project):
-    keys = WARM | {"trl.beta": 0.1}
+    keys = WARM | {"trl.beta": 0.1, "save_strategy": "no"}
     unbroken = project.train(keys | {"output_dir": str(project.folder / "unbroken")})
     project.train(keys | {"max_steps": 0})
     assert project.pilot(keys, "--prompts", 2).count("the warm-started model") == 1
@@ -158,6 +180,11 @@ def test_rl_can_follow_a_finished_sft_run_in_its_folder_or_in_another(project):
     assert torch.equal(saved_weights(project.output), saved_weights(unbroken))
     with pytest.raises(UserError, match="is from a warm start, but this config has no `warm_start`"):
         project.train({"resume_from_checkpoint": last, "output_dir": str(project.folder / "third")})
+
+
+def test_a_checkpoint_of_rl_does_not_resume_as_plain_sft(project):
+    project.train(WARM)
+    assert "is from RL" in project.validate(WARM | RESUME | {"max_steps": 0})["errors"]
 
 
 def test_a_reference_that_is_turned_on_at_a_resume_is_the_warm_started_model(project):

@@ -121,8 +121,16 @@ class Parts:
     teacher: Teacher | None
 
     def evaluator(self, run: Run, tasks: TaskSet, spec: StreamSpec) -> Evaluator:
-        players = self.sampler, self.runner, self.engine.scorer
-        return Evaluator(tasks, spec, *players, bool(run.rewards), self.teacher, run.held_out_examples)
+        return Evaluator(
+            tasks=tasks,
+            spec=spec,
+            sampler=self.sampler,
+            runner=self.runner,
+            policy=self.engine.scorer,
+            has_rewards=bool(run.rewards),
+            teacher=self.teacher,
+            examples=run.held_out_examples,
+        )
 
 
 def start(
@@ -163,8 +171,18 @@ def _engine_spec(run: Run, devices: DevicePlan, folder: Path) -> EngineSpec:
         warm_start = StageSpec(learner, resolve.optimizer_spec(own), run.warm_start.schedule)
     if run.schedule and run.schedule.steps:
         rl = StageSpec(resolve.learner_spec(config, pack_length), resolve.optimizer_spec(config), run.schedule)
-    text = len(run.renderer.tokenizer), resolve.sampling_spec(config), run.decoder
-    return EngineSpec(run.model, *text, folder, pack_length, devices.wave_bytes, rl, warm_start, run.teacher)
+    return EngineSpec(
+        model=run.model,
+        vocabulary_size=len(run.renderer.tokenizer),
+        sampling=resolve.sampling_spec(config),
+        decoder=run.decoder,
+        folder=folder,
+        pack_length=pack_length,
+        wave_bytes=devices.wave_bytes,
+        rl=rl,
+        warm_start=warm_start,
+        teacher=run.teacher,
+    )
 
 
 def _teacher(run: Run, engine: Engine, loop: EventLoop) -> Teacher | None:

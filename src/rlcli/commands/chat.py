@@ -11,8 +11,9 @@ from rlcli.commands import build
 from rlcli.commands.named_model import model_named
 from rlcli.commands.text import make_decoder, make_renderer
 from rlcli.config import resolve
+from rlcli.config.origin import dotted
 from rlcli.config.schema import Config
-from rlcli.data.messages import text_of
+from rlcli.data.prompts import opening_of
 from rlcli.data.renderer import Renderer, load_tokenizer
 from rlcli.data.tool_formats import ToolFormat
 from rlcli.models.loading import end_of_turn_ids, load_model_config
@@ -21,8 +22,10 @@ from rlcli.reporting.logs import first_prompt
 from rlcli.rollout.play import Play
 from rlcli.sampling.builtin.sampler import BuiltinSampler
 from rlcli.sampling.protocol import Request, Sampler
+from rlcli.storage.ownership import Record
 from rlcli.system.errors import Problems, UserError
 from rlcli.system.event_loop import EventLoop
+from rlcli.system.secrets import hidden_keys
 from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.tools.toolbox import describe_tools
 from rlcli.types import Episode, Message, Task
@@ -79,6 +82,10 @@ def open_chat(config: Config, name: str | None, system_prompt: str | None) -> It
     model = replace(model, most_images=0, gradient_checkpointing=False)
     model_config, tokenizer = load_model_config(model), load_tokenizer(model.tokenizer)
     problems = Problems(config._origin.locate)
+    for path in hidden_keys(config.as_written()["rollout"]):
+        problems.add(
+            f"`rollout.{dotted(path)}` is a secret that the run's folder lacks. Chat with the run's own config."
+        )
     tools = describe_tools(resolve.tools_spec(config), problems) if config.rollout.tools else []
     problems.raise_any()
     renderer, tool_format = make_renderer(config, tokenizer, tools, datetime.now())
@@ -100,9 +107,12 @@ def open_chat(config: Config, name: str | None, system_prompt: str | None) -> It
 
 
 def _opening(config: Config, renderer: Renderer, system_prompt: str | None) -> list[Message] | None:
-    """What the rows or a transform put before the user's words shows in the run's log."""
-    logged = first_prompt(Path(config.output_dir).expanduser())
-    if not renderer.has_template or (isinstance(logged, str) and system_prompt is None):
+    """What the rows or a transform put before the user's words is in the run's record, or in an older run's log."""
+    folder = Path(config.output_dir).expanduser()
+    recorded = Record.read(folder).opening
+    if recorded is None and (logged := first_prompt(folder)):
+        recorded = opening_of(logged)
+    if not renderer.has_template or (recorded == "" and system_prompt is None):
         log.info("The run's prompts are plain text, so the model continues each message alone, with no chat template.")
         return None
     configured = list(dict.fromkeys(source.system_prompt for source in config.datasets))
@@ -110,6 +120,6 @@ def _opening(config: Config, renderer: Renderer, system_prompt: str | None) -> l
         log.info("The datasets have different system prompts, and this is the first one's. --system gives another.")
     if system_prompt is None:
         system_prompt = configured[0]
-    if system_prompt is None and not configured[1:] and isinstance(logged, list) and logged[0]["role"] == "system":
-        system_prompt = text_of(logged[0])
+    if system_prompt is None:
+        return recorded or []
     return [{"role": "system", "content": system_prompt}] if system_prompt else []

@@ -15,7 +15,7 @@ from rlcli.commands.choices import (
 from rlcli.commands.machine import check_machine
 from rlcli.commands.teacher import CheckedTeacher, Student, check_teacher
 from rlcli.commands.text import make_decoder, make_renderer
-from rlcli.commands.warm_start import WarmStart, check_warm_start, warm_start_config
+from rlcli.commands.warm_start import WarmStart, check_warm_start, warm_start_config, warn_of_other_renderings
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes, note_without_images
 from rlcli.config.origin import dotted
@@ -69,9 +69,9 @@ class Run:
     schedule: Schedule | None  # None if a model is only evaluated.
     checkpoint: Checkpoint | None
     started_at: datetime
-    warm_start: WarmStart | None
-    held_out_examples: ExampleSet | None  # For the held-out loss.
-    teacher: CheckedTeacher | None
+    warm_start: WarmStart | None = None
+    held_out_examples: ExampleSet | None = None  # For the held-out loss.
+    teacher: CheckedTeacher | None = None
 
     @property
     def trains(self) -> bool:
@@ -159,24 +159,47 @@ def prepare(
         warn_of_blanks(sets, reward.index, reward.name, reward.required)
     warn_of_short_contexts(rewards, int(training.lengths.max()) + config.trl.max_completion_length)
 
-    warm_start = held_out_examples = teacher = None
-    if config.warm_start:
-        writer = ExampleWriter(renderer, decoder, tool_format, config.warm_start.response_field)
-        positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-        if to_imitate and not evaluated:
-            warm_start = problems.attempt(check_warm_start, config, to_imitate, writer, positions)
-        if evaluation and not (evaluated and config.has_rl):
-            held_out_examples = problems.attempt(usable_examples, evaluation, writer, positions)
-    if config.teacher and config.has_rl and with_teacher:
-        student = Student(model, renderer, decoder, own_end_ids, sets)
-        teacher = problems.attempt(check_teacher, config, student, not evaluated, here)
     if model_size is None or not (evaluated or schedule):
         return None
-    parts = renderer, decoder, training, evaluation, earlier, rewards, probes, tools, tool_format
-    sources = warm_start, held_out_examples, teacher
-    run = Run(config, model, model_config, model_size, *parts, schedule, checkpoint, started_at, *sources)
+    run = Run(
+        config=config,
+        model=model,
+        model_config=model_config,
+        model_size=model_size,
+        renderer=renderer,
+        decoder=decoder,
+        training=training,
+        evaluation=evaluation,
+        earlier_runs=earlier,
+        rewards=rewards,
+        probes=probes,
+        tools=tools,
+        tool_format=tool_format,
+        schedule=schedule,
+        checkpoint=checkpoint,
+        started_at=started_at,
+    )
+    if config.warm_start:
+        run = _with_warm_start(run, to_imitate, problems)
+    if config.teacher and config.has_rl and with_teacher:
+        student = Student(model, renderer, decoder, own_end_ids, sets)
+        run = replace(run, teacher=problems.attempt(check_teacher, config, student, run.trains, here))
     if not evaluated and not problems.found:
         problems.attempt(_check_best_metric, run)
+    return run
+
+
+def _with_warm_start(run: Run, to_imitate: TaskSet | None, problems: Problems) -> Run:
+    config = run.config
+    assert config.warm_start
+    writer = ExampleWriter(run.renderer, run.decoder, run.tool_format, config.warm_start.response_field)
+    positions = getattr(run.model_config.get_text_config(), "max_position_embeddings", None)
+    if to_imitate and run.trains:
+        run = replace(run, warm_start=problems.attempt(check_warm_start, config, to_imitate, writer, positions))
+    if run.warm_start and config.warm_start.datasets and config.has_rl:
+        warn_of_other_renderings(run.warm_start.examples.tasks, run.training)
+    if run.evaluation and (run.trains or not config.has_rl):
+        run = replace(run, held_out_examples=problems.attempt(usable_examples, run.evaluation, writer, positions))
     return run
 
 
@@ -211,6 +234,8 @@ def check_training(
                 f"{checkpoint.path} is from a warm start, but this config has no `warm_start`. Put it back, or start "
                 f"a new run from the model in {checkpoint.path.parent}."
             )
+        if checkpoint and not checkpoint.is_warm_start and not config.has_rl:
+            raise UserError(f"`max_steps` is 0, but {checkpoint.path} is from RL. Raise it, or start a new run.")
         here.attempt(check_free, output, checkpoint.path if checkpoint else None)
         if config.warm_start and (not checkpoint or checkpoint.is_warm_start):
             own = resolve.output_spec(warm_start_config(config))

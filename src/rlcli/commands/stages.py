@@ -40,10 +40,19 @@ class Stages:
         evaluation_after: Callable[[int], Batch] | None = None
         if evaluator and (evaluator.has_rewards or evaluator.examples):
             evaluation_after = partial(_evaluate_warm_start, evaluator, schedule.steps)
-        outputs = self._outputs(config, schedule, stage, warm_start.examples.tasks, is_warm_start=True)
-        stream = ExampleStream(warm_start.examples, resolve.stream_spec(config), schedule.prompts_per_step)
-        credit = resolve.supervised_credit_spec()
-        return Trainer(schedule, credit, self.parts.sampler, stream, stage.learner, *outputs, claim, evaluation_after)
+        reporter, checkpointer = self._outputs(config, schedule, stage, warm_start.examples.tasks, is_warm_start=True)
+        return Trainer(
+            schedule=schedule,
+            credit=resolve.supervised_credit_spec(),
+            sampler=self.parts.sampler,
+            stream=ExampleStream(warm_start.examples, resolve.stream_spec(config), schedule.prompts_per_step),
+            learner=stage.learner,
+            reporter=reporter,
+            checkpointer=checkpointer,
+            exporter=checkpointer.exporter,
+            claim=claim,
+            evaluation_after=evaluation_after,
+        )
 
     def rl(self, claim: Claim) -> Trainer:
         """With no steps, all that it does is to write the result."""
@@ -51,11 +60,19 @@ class Stages:
         config, schedule, stage = run.config, run.schedule, parts.engine.rl or parts.engine.warm_start
         assert schedule and stage
         credit = resolve.credit_spec(config)
-        stream = Stream(run.training, parts.runner, resolve.stream_spec(config), credit, schedule)
-        outputs = self._outputs(config, schedule, stage, run.training, is_warm_start=False)
-        evaluation_after = self._evaluator.of_rl if self._evaluator and schedule.steps else None
+        reporter, checkpointer = self._outputs(config, schedule, stage, run.training, is_warm_start=False)
         return Trainer(
-            schedule, credit, parts.sampler, stream, stage.learner, *outputs, claim, evaluation_after, parts.teacher
+            schedule=schedule,
+            credit=credit,
+            sampler=parts.sampler,
+            stream=Stream(run.training, parts.runner, resolve.stream_spec(config), credit, schedule),
+            learner=stage.learner,
+            reporter=reporter,
+            checkpointer=checkpointer,
+            exporter=checkpointer.exporter,
+            claim=claim,
+            evaluation_after=self._evaluator.of_rl if self._evaluator and schedule.steps else None,
+            teacher=parts.teacher,
         )
 
     @cached_property
@@ -65,7 +82,7 @@ class Stages:
 
     def _outputs(
         self, config: Config, schedule: Schedule, stage: Stage, tasks: TaskSet, is_warm_start: bool
-    ) -> tuple[Reporter, Checkpointer, Exporter]:
+    ) -> tuple[Reporter, Checkpointer]:
         run, output, report = self.run, resolve.output_spec(config), resolve.report_spec(config)
         if not schedule.steps:  # The warm start has the run's trackers.
             report = replace(report, use_tensorboard=False, wandb=None)
@@ -74,8 +91,9 @@ class Stages:
         text = run.renderer.tokenizer, run.decoder.end_ids
         exporter = Exporter(output, run.model, self.parts.engine.policy, *text, run.model_config)
         origins = report.settings, tasks.fingerprint, run.started_at, self.input_fingerprints
-        return reporter, Checkpointer(output, stage.tensors, exporter, *origins, is_warm_start), exporter
+        return reporter, Checkpointer(output, stage.tensors, exporter, *origins, is_warm_start)
 
 
 def _evaluate_warm_start(evaluator: Evaluator, steps: int, steps_done: int) -> Batch:
+    """A sampler's version counts steps of RL, so those of a warm start are negative, and its last one is 0."""
     return evaluator.of_warm_start(version=steps_done - steps)

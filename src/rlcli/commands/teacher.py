@@ -62,7 +62,7 @@ def check_teacher(config: Config, student: Student, trains: bool, here: Problems
     longest = _longest_prompt(student.sets, teacher.context_field)
     needed = longest + config.trl.max_completion_length
     if teacher.server:
-        if student.model.most_images:
+        if any(tasks.most_images for tasks in student.sets):
             raise UserError("`teacher.server` cannot be shown images. Remove it, so that `teacher.model` loads here.")
         here.attempt(_check_server, config, student, needed)
         return CheckedTeacher(f"{teacher.model or 'the model'} at {teacher.server}", longest)
@@ -184,9 +184,9 @@ def _check_model(config: Config, model: ModelSpec, student: Student, needed: int
             )
     _check_ends(config, student, end_ids_by_source(model, model_config, tokenizer))
     _check_length(_positions(model), needed)
-    if model.most_images:
+    with_images = (tasks[index] for tasks in student.sets if tasks.most_images for index in range(len(tasks)))
+    if task := next((task for task in with_images if task.images), None):
         processor = processor_for(model, model_config, tokenizer)
-        task = next(task for tasks in student.sets for task in map(tasks.__getitem__, range(len(tasks))) if task.images)
         text, own = student.renderer.text(task.prompt, task.template_inputs), student.renderer.processor
         assert own
         if not processor or _ids(processor, text, task) != _ids(own, text, task):

@@ -19,6 +19,7 @@ from rlcli.config import resolve
 from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
 from rlcli.config.specs import Schedule
+from rlcli.data.prompts import opening_of
 from rlcli.models.policy import Policy
 from rlcli.parallel.world import World, join_world
 from rlcli.planning.plan import DevicePlan
@@ -30,11 +31,12 @@ from rlcli.storage import run_folder
 from rlcli.storage.checkpoints import Checkpoint, newest_whole, report_changes, report_replaced_inputs
 from rlcli.storage.claim import Claim
 from rlcli.storage.fingerprints import fingerprint_inputs
+from rlcli.storage.ownership import Record
 from rlcli.storage.run_prompts import write_run_prompts
 from rlcli.system import interrupts
 from rlcli.system.errors import Problems
 from rlcli.system.scratch import clear_abandoned
-from rlcli.system.secrets import remember_keys
+from rlcli.system.secrets import Secrets, remember_keys
 from rlcli.system.streams import surviving_lost_output
 from rlcli.trainer import Trainer
 from rlcli.training.tensor_store import stored_kinds
@@ -95,8 +97,8 @@ def open_trainer(
         if run.warm_start and (not checkpoint or checkpoint.is_warm_start):
             _run_warm_start(stages, claim)
         else:
-            claim.check()
-            if not _take_over_folder(run, run.config, trainer.schedule):  # Now nothing can keep it from starting.
+            claim.check()  # The folder is taken over last, when nothing more can keep the run from starting.
+            if not _take_over_folder(run, run.config, trainer.schedule, trainer.steps_done):
                 run_folder.set_warm_start_aside(output)
         if trainer.schedule.steps:
             say(console, _describe(run, run.config, trainer))
@@ -112,8 +114,9 @@ def _run_warm_start(stages: Stages, claim: Claim) -> None:
         trainer = stages.warm_start(own_claim)
         if run.checkpoint:
             trainer.restore(run.checkpoint)
-        _take_over_folder(run, run.config, run.schedule)
-        _take_over_folder(run, own, trainer.schedule)
+        is_all_done = trainer.steps_done == trainer.schedule.steps and not run.config.has_rl
+        _take_over_folder(run, run.config, run.schedule, 0 if is_all_done else run_folder.BEFORE_THE_START)
+        _take_over_folder(run, own, trainer.schedule, trainer.steps_done)
         say(stages.console, _describe(run, own, trainer))
         with trainer.reporter.started():
             trainer.run()
@@ -135,6 +138,11 @@ def _report_changes(run: Run) -> None:
     config, tasks, schedule = run.config, run.training, run.schedule
     if checkpoint.is_warm_start and run.warm_start:
         config, tasks, schedule = warm_start_config(config), run.warm_start.examples.tasks, run.warm_start.schedule
+        if run.config.has_rl and checkpoint.config["load_best_model_at_end"]:
+            log.warning(
+                "RL begins from the warm start's last step, and not from the best one that it had kept. To begin from "
+                "step N, pass --warm-start.max-steps N, and that step's checkpoint as --resume-from-checkpoint."
+            )
     assert schedule
     report_changes(checkpoint, resolve.report_spec(config).settings, tasks.fingerprint, schedule.steps)
 
@@ -147,6 +155,8 @@ def _rehearse(run: Run, engine: build.Engine) -> None:
         trl = run.config.trl
         step_size = run.schedule.prompts_per_step, trl.num_generations, trl.max_completion_length
         engine.rl.learner.rehearse(int(run.training.lengths.max()), *step_size)
+        if engine.teacher and run.teacher:
+            engine.teacher.rehearse(run.teacher.longest_prompt, *step_size)
 
 
 def _begin_from_stored_warm_start(run: Run, engine: build.Engine, checkpoint: Checkpoint) -> None:
@@ -161,20 +171,18 @@ def _begin_from_stored_warm_start(run: Run, engine: build.Engine, checkpoint: Ch
         log.warning("The warm start's checkpoint is gone, so the reference is the model from before the warm start.")
 
 
-def _take_over_folder(run: Run, config: Config, schedule: Schedule) -> bool:
-    """`config` is the run's or its warm start's. Returns whether that folder's own run goes on."""
-    output, settings, checkpoint = resolve.output_spec(config), config.as_written(), run.checkpoint
-    goes_on = run_folder.holds(output.folder, checkpoint.path if checkpoint else None)
-    if checkpoint and goes_on:
-        step = checkpoint.step
-        if checkpoint.is_warm_start and config is run.config:  # RL begins anew, if there is any.
-            is_done = run.warm_start and step == run.warm_start.schedule.steps and not config.has_rl
-            step = 0 if is_done else -1
+def _take_over_folder(run: Run, config: Config, schedule: Schedule, step: int) -> bool:
+    """`config` is the run's or its warm start's. Returns whether that folder's own run goes on, from `step`."""
+    output, settings = resolve.output_spec(config), config.as_written()
+    resumed_from = run.checkpoint.path if run.checkpoint else None
+    if goes_on := run_folder.holds(output.folder, resumed_from):
         run_folder.resume_run(output, settings, run.started_at, step, schedule.steps)
     else:
-        run_folder.start_run(output, settings, run.started_at, checkpoint.path if checkpoint else None)
+        run_folder.start_run(output, settings, run.started_at, resumed_from)
     with writing_to(output.folder):
         write_run_prompts(output.folder, run.prompts)
+        opening = Secrets.known().without_keys(opening_of(run.training[0].prompt))
+        replace(Record.read(output.folder), opening=opening).write(output.folder)
     return goes_on
 
 

@@ -11,9 +11,11 @@ from rlcli.config.schema import Config
 from rlcli.config.specs import Schedule
 from rlcli.data.example_set import ExampleSet, training_examples
 from rlcli.data.examples import ExampleWriter
+from rlcli.data.prompts import opening_of
 from rlcli.data.task_set import TaskSet
 from rlcli.reporting.logs import WARM_START
 from rlcli.training.optimizer import learning_rate_schedule
+from rlcli.types import Message
 
 log = logging.getLogger(__name__)
 
@@ -53,3 +55,21 @@ def check_warm_start(config: Config, tasks: TaskSet, writer: ExampleWriter, cont
             f"cuts a completion off. Raise `trl.max_completion_length` to {examples.response_lengths.max()}."
         )
     return WarmStart(examples, schedule)
+
+
+def warn_of_other_renderings(examples: TaskSet, training: TaskSet) -> None:
+    """What a model learns after one kind of prompt may not carry over to another."""
+    of_rl = [opening_of(task.prompt) for task in training.first_of_each_dataset()]
+    for task in examples.first_of_each_dataset():
+        if opening_of(task.prompt) not in of_rl:
+            log.warning(
+                f"`warm_start.datasets`: {task.origin} is {_described(opening_of(task.prompt))}, "
+                f"but RL's first prompt is {_described(of_rl[0])}. "
+                "Unless that is meant, give both the same `system_prompt` and `prompt_field`."
+            )
+
+
+def _described(opening: str | list[Message]) -> str:
+    if isinstance(opening, str):
+        return "plain text"
+    return f"a chat with the system prompt {opening[0]['content']!r:.60}" if opening else "a chat with no system prompt"

@@ -70,6 +70,7 @@ def read_config(path: Path, overrides: Mapping[str, Any], strict: bool = False) 
 
 def _read(data: Mapping[str, Any], places: Mapping[KeyPath, str], folder: Path | None, strict: bool) -> Reading:
     data, objects = without_objects(data)
+    data, places = _with_warm_starts_keys(data, places)
     draft = translate(data, places, [Path.cwd(), *([folder] if folder else [])])
     if draft.get("rewards.workers") is None and objects and _has_reward_objects(data):
         draft.offer("rewards.workers", 0, "trl.reward_funcs")  # So that a closure sees and changes its real variables.
@@ -94,6 +95,19 @@ def _read(data: Mapping[str, Any], places: Mapping[KeyPath, str], folder: Path |
         config._origin = origin
         found += broken_rules(config)
     return Reading(config, [origin.locate(problem) for problem in found], origin.warnings)
+
+
+def _with_warm_starts_keys(
+    data: dict[str, Any], places: Mapping[KeyPath, str]
+) -> tuple[dict[str, Any], Mapping[KeyPath, str]]:
+    """A run without RL may give its data and its learning rate under `warm_start` alone."""
+    if data.get("max_steps") != 0 or not isinstance(data.get("warm_start"), dict):
+        return data, places
+    own = dict(data["warm_start"])
+    moved = {key: own.pop(key) for key in ("datasets", "learning_rate") if key in own and data.get(key) is None}
+    old_starts = [("warm_start", key) for key in moved]
+    moved_places = {path[1:]: place for path, place in places.items() if path[:2] in old_starts}
+    return data | moved | {"warm_start": own}, {**places, **moved_places}
 
 
 def _has_reward_objects(data: Any, is_in_rewards: bool = False) -> bool:

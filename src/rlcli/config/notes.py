@@ -111,7 +111,9 @@ def _idle_in_sources(config: Config) -> Iterator[tuple[str, list[str]]]:
     filters, lists = ["rollout.filter_zero_std", "rollout.active_sampling"], reward_lists(config).values()
     if not config.has_rl:
         of_loss = [f"trl.{key}" for key in config.trl.loss_keys]
-        yield "without RL", ["teacher", "objective", "num_epochs", "rollout.async_steps", *filters, *of_loss]
+        yield "without RL", ["teacher", "objective", "rollout.async_steps", *filters, *of_loss]
+        of_steps = ["num_epochs", "prompts_per_step", "micro_batch_size", "gradient_accumulation_steps"]
+        yield "beside `warm_start.max_steps` and `warm_start.examples_per_step`, which size the warm start", of_steps
     elif config.teacher:
         yield "with a `teacher`, from whom every group learns", filters
     if not any(listed.rewards for listed in lists):

@@ -253,12 +253,7 @@ class Config(Section):
         warm_start, steps = data.get("warm_start"), data.get("max_steps")
         if steps in (-1, "") or (steps == 0 and warm_start is None):  # As in Axolotl, these mean unset.
             del data["max_steps"]
-        if data.get("max_steps") == 0 and isinstance(warm_start, dict):
-            own = {key: warm_start[key] for key in ("learning_rate", "datasets") if warm_start.get(key) is not None}
-            if "datasets" in own and "datasets" not in data:
-                data["warm_start"] = warm_start | {"datasets": None}
-            return {"rl": "grpo"} | own | data
-        if "teacher" in data:
+        if data.get("max_steps") == 0 or "teacher" in data:
             return {"rl": "grpo"} | data
         return data
 

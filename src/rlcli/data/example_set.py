@@ -2,17 +2,21 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlcli.data.examples import ExampleWriter
+from rlcli.data.messages import as_conversation, without_padding
 from rlcli.data.table import BadRows
 from rlcli.data.task_set import TaskSet
 from rlcli.system.errors import UserError, did_you_mean
 from rlcli.types import Group
 
 log = logging.getLogger(__name__)
+
+ROWS_CHECKED_FOR_NULLS = 200
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,24 @@ def training_examples(tasks: TaskSet, writer: ExampleWriter, context_length: int
         count, first = f"{is_dropped.sum():,} of {len(tasks):,} rows", tasks[int(is_dropped.argmax())].origin
         return f"The warm start leaves out {count} that {why}. The first is {first}."
 
+    first_rows = map(tasks.__getitem__, range(min(len(tasks), ROWS_CHECKED_FOR_NULLS)))
+    if field and (padded := next((task for task in first_rows if _has_null(task.columns[field])), None)):
+        log.warning(
+            f"`warm_start.response_field`: {padded.origin} has a null in `{field}`, which is trained as written. "
+            "Parquet files and `Dataset` objects give each row the keys of all others. "
+            "If that is why, store the JSON as text."
+        )
     if is_blank.any():  # This is usual, as RL needs no responses.
         log.info(left_out(is_blank, "have no response"))
     if is_too_long.any():
         log.warning(left_out(is_too_long, f"have over {context_length} tokens"))
     return ExampleSet(tasks.select(is_usable), writer, lengths[is_usable], response_lengths[is_usable])
+
+
+def _has_null(response: Any) -> bool:
+    """Within an object that is trained as JSON."""
+    is_json = isinstance(response, dict | list) and not as_conversation(response, ())
+    return is_json and "role" not in response and without_padding(response) != response
 
 
 def _measure(tasks: TaskSet, writer: ExampleWriter) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlcli.config.specs import DataSpec
+from rlcli.data.identity import prompt_identity
 from rlcli.data.task_set import TaskSet
 from rlcli.system.errors import UserError
+from rlcli.types import Task
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +69,22 @@ def hold_out_again(tasks: TaskSet, held_out: NDArray[np.uint64]) -> tuple[TaskSe
 
 
 def without_held_out_prompts(examples: TaskSet, evaluation: TaskSet | None) -> TaskSet:
-    """For the warm start's own datasets, which often come from the same file as the others."""
+    """For the warm start's own datasets, which often hold the same questions in another form."""
     if evaluation is None or evaluation.is_trained_on:
         return examples
-    is_held_out = np.isin(examples.identities, evaluation.identities)
+    held_out = {question for index in range(len(evaluation)) for question in _questions(evaluation[index])[-1:]}
+    is_held_out = np.array([not held_out.isdisjoint(_questions(examples[index])) for index in range(len(examples))])
     if is_held_out.all():
         raise UserError("`warm_start.datasets`: all of its prompts are held out for evaluation. Use other examples.")
     if is_held_out.any():
         log.info(f"`warm_start.datasets`: {is_held_out.sum():,} rows are left out, as their prompts are held out.")
     return examples.select(~is_held_out)
+
+
+def _questions(task: Task) -> list[int]:
+    """An identity for the prompt up to each message of the user's, whatever the system prompt."""
+    if isinstance(task.prompt, str):
+        return [prompt_identity(task.prompt)]
+    said = [message for message in task.prompt if message["role"] != "system"]
+    ends = (end for end, message in enumerate(said, 1) if message["role"] == "user")
+    return [prompt_identity(said[:end], task.images) for end in ends]

@@ -91,3 +91,10 @@ def as_configured(task: Task, source: DatasetSpec, renderer: Renderer) -> Task:
     if source.system_prompt and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": source.system_prompt}, *prompt]
     return replace(task, prompt=prompt)
+
+
+def opening_of(prompt: str | list[Message]) -> str | list[Message]:
+    """What comes before the user's words: an empty text for a text prompt, or else a list with any system message."""
+    if isinstance(prompt, str):
+        return ""
+    return [{"role": "system", "content": text_of(first)} for first in prompt[:1] if first["role"] == "system"]

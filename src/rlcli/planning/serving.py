@@ -96,7 +96,7 @@ def share_for_a_step(work: Workload, server: ServerPlan, gpus: Sequence[Gpu]) ->
 
 def fewest_tokens(work: Workload) -> int:
     """vLLM needs a cache for its longest sequence. Unless it is asked for, it must also have one for a whole group."""
-    longest = max(work.rollout_length, work.server_context or 0) + memory.VLLM_BLOCK_TOKENS
+    longest = max(work.sampled_length, work.server_context or 0) + memory.VLLM_BLOCK_TOKENS
     return longest if work.choices.demand_vllm else max(longest, work.group_length)
 
 

@@ -150,9 +150,13 @@ class Workload:
         return self.model.base + self.model.adapter - self.trained
 
     @property
+    def sampled_length(self) -> int:
+        return self.prompt_length + self.completion_length
+
+    @property
     def rollout_length(self) -> int:
-        """Of the longest sequence, which may be an example of the warm start."""
-        return max(self.prompt_length + self.completion_length, self.example_length)
+        """Of the longest sequence that is trained, which may be an example of the warm start."""
+        return max(self.sampled_length, self.example_length)
 
     @property
     def step_length(self) -> int:

@@ -16,11 +16,13 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
+from rlcli.config import in_memory
 from rlcli.config.specs import ReportSpec
 from rlcli.reporting.findings import Finding
 from rlcli.reporting.logs import History, Row, mean_of
 from rlcli.reporting.metrics import dataset_rewards, reward_means
 from rlcli.reporting.terminal import say, show_section, show_table
+from rlcli.system.secrets import HIDDEN
 from rlcli.system.text import content_as_text, shortened
 from rlcli.types import Batch, Message, Metrics
 
@@ -116,13 +118,15 @@ class Display:
         self._console.print()
 
     def next_commands(self, folder: Path, spec: ReportSpec) -> None:
-        purposes = {"chat": "talk to it"}
-        if spec.settings["test_datasets"] or spec.settings["val_set_size"]:
+        purposes = {}
+        if _is_all_in_the_folder(spec.settings["rollout"]):
+            purposes["chat"] = "talk to it"
+        if (spec.settings["test_datasets"] or spec.settings["val_set_size"]) and _is_all_in_the_folder(spec.settings):
             purposes["eval"] = "score it beside the model that it began from"
         if spec.adapter:
             purposes["merge-lora"] = "make one model of the adapter and its base"
         commands = {shlex.join(["rlcli", name, str(folder)]): purpose for name, purpose in purposes.items()}
-        width = max(map(len, commands))
+        width = max(map(len, commands), default=0)
         show_section(self._console, "Next", (f"{line:<{width}}  # {purpose}" for line, purpose in commands.items()))
 
     def influence(self, history: History) -> None:
@@ -149,6 +153,11 @@ def silence_this_process() -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.utils.logging.disable_progress_bar()
+
+
+def _is_all_in_the_folder(settings: object) -> bool:
+    """The folder's config lacks secrets, and objects from Python."""
+    return not any(mark in str(settings) for mark in (HIDDEN, in_memory.PREFIX))
 
 
 def _score_parts(metrics: Metrics) -> list[tuple[str, int]]:

@@ -137,8 +137,7 @@ def where_it_trained(folder: Path, is_supervised: bool) -> Path:
 
 def first_prompt(folder: Path) -> Any:
     """Of the logged rollouts, or None."""
-    logs = (_rows(where / ROLLOUTS) for where in (folder, folder / WARM_START))
-    return next((row.get("prompt") for rows in logs for row in rows), None)
+    return next((row.get("prompt") for row in _rows(folder / ROLLOUTS)), None)
 
 
 def _rows(log: Path) -> Iterator[Row]:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +31,18 @@ class Record:
     started_at: str | None = None  # Of the run that has the folder. Its checkpoints hold the same.
     began_from: str | None = None  # Another run's checkpoint.
     model_files: dict[str, list[int]] = field(default_factory=dict)
+    opening: Any = None  # What its first prompt has before the user's words, for `rlcli chat`. Older runs have None.
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads((folder / RECORD_FILE).read_bytes())
-            return cls(stored["started_at"], stored["began_from"], dict(stored["model_files"]))
+            return cls(stored["started_at"], stored["began_from"], dict(stored["model_files"]), stored.get("opening"))
         return cls()
 
     def write(self, folder: Path) -> None:
         stored = {"started_at": self.started_at, "began_from": self.began_from, "model_files": self.model_files}
+        stored["opening"] = self.opening
         draft = folder / f".{RECORD_FILE}.partial"
         draft.write_text(json.dumps(stored, indent=2))
         draft.replace(folder / RECORD_FILE)

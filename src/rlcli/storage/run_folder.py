@@ -24,6 +24,7 @@ from rlcli.system.errors import UserError
 from rlcli.system.secrets import hide_in_data
 
 MERGED = "merged"
+BEFORE_THE_START = -1  # As a step to go back to: not even the first evaluation stays.
 LOGS = (logs.METRICS, logs.ROLLOUTS, logs.EVALUATIONS)
 # If any of these is there, the folder holds someone's work.
 WEIGHTS = ("checkpoint-*", "adapter_model.*", "model*.safetensors*", "pytorch_model*")
@@ -127,7 +128,7 @@ def start_run(output: OutputSpec, settings: dict[str, Any], started_at: datetime
 
 
 def resume_run(output: OutputSpec, settings: dict[str, Any], started_at: datetime, step: int, last_step: int) -> None:
-    """Take the folder back to the step that the run goes on from. At -1, not even its first evaluation stays."""
+    """Take the folder back to the step that the run goes on from."""
     folder = output.folder
     with logs.writing_to(folder):
         _clear_the_way(folder)

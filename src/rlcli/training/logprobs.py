@@ -11,7 +11,7 @@ from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
-from rlcli.training.packing import blank_sample, by_prompt, make_micro_batch, pack_pieces
+from rlcli.training.packing import blank_sample, by_prompt, fullest_pack, make_micro_batch, pack_pieces
 from rlcli.training.reference import Reference
 from rlcli.types import Continuation
 
@@ -52,3 +52,9 @@ class TokenScorer:
             for number, values in theirs.items():
                 scores[number][: len(values)] = values
         return scores
+
+    def rehearse(self, longest_prompt: int, groups: int, group_size: int, completion_length: int) -> None:
+        """Run the largest row that a step can have, now and not after a warm start."""
+        pack = fullest_pack(longest_prompt, groups, group_size, completion_length, self._pack_length)
+        with naming_lack_of_memory("trying the teacher on the largest possible row", LESS_MEMORY):
+            self._model.logprobs(make_micro_batch(pack, self._model.hardware.device).row, temperature=1.0)

@@ -4,6 +4,7 @@ import weakref
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -64,7 +65,7 @@ def _made_up(dtype):
 
 
 def _made_up_list(tensor):
-    return torch.Tensor.tolist(tensor) if tensor.ndim != 1 else [_made_up(tensor.dtype)] * len(tensor)
+    return torch.Tensor.tolist(tensor) if tensor.ndim == 0 else np.full(tensor.shape, _made_up(tensor.dtype)).tolist()
 
 
 def _efficient_attention(query, key, value, mask, is_causal, scale, enable_gqa):

@@ -21,7 +21,15 @@ from rlcli.models.policy import Policy
 from rlcli.models.row_mixer import Kernels
 from rlcli.training.optimizer import Optimizer
 from rlcli.types import Batch, Group, Task
-from tests.support.batches import make_config, make_episode, make_learner, make_sampler, minibatches_of, requests_for
+from tests.support.batches import (
+    change_completion,
+    make_config,
+    make_episode,
+    make_learner,
+    make_sampler,
+    minibatches_of,
+    requests_for,
+)
 from tests.support.fake_cuda.mode import FakeGpu, fake_cuda
 
 DEVICE = torch.device("cuda", 0)
@@ -54,6 +62,9 @@ def longest_batch(config, prompt_length):
     episodes = [
         make_episode([2] * prompt_length, [3] * length, "stop", [-1.0] * length, advantage=n - 0.5) for n in range(size)
     ]
+    if config.trl.loss_type == "score_centering":
+        for episode in episodes:
+            change_completion(episode, likeliest=[[(3, -1.0), (4, -2.0)]] * length)
     return Batch([Group(Task(""), episodes)] * config.prompts_per_step)
 
 
@@ -65,6 +76,7 @@ def run(model, keys, prompt_length):
     with fake_cuda() as allocations:
         put_on_device(model, hardware.dtype)
         policy = Policy(model, hardware, Kernels(kernel))
+        policy.has_float32_head = config.trl.cast_lm_head_to_fp32
         learner = make_learner(config, policy=policy)
         for parameter in policy.trained_parameters().values():  # As after the first row of a step.
             parameter.grad = torch.zeros_like(parameter)

@@ -1,6 +1,7 @@
 """A teacher on a running vLLM server. It is only read, so any `vllm serve` will do, and other runs may share it."""
 
 import asyncio
+import logging
 from collections.abc import Collection
 from contextlib import closing, suppress
 from typing import Any
@@ -13,10 +14,13 @@ from rlcli.sampling.vllm.client import RequestRefused, ServerDown, VllmClient
 from rlcli.system.errors import RunError, UserError
 from rlcli.types import Continuation
 
+log = logging.getLogger(__name__)
+
 # vLLM holds the logits of all that it scores at once, so a whole step's requests could exhaust its memory.
 REQUESTS_AT_ONCE = 32
 IDS_PER_CHECK = 8192
 STRONGEST_BIAS = 100
+MOST_NOISE = 0.2  # Nats per token. In bfloat16, a batch's other requests change the scores by less.
 
 
 class ServedTeacher:
@@ -24,6 +28,7 @@ class ServedTeacher:
         """`names` are the ways to write the model's name. With none, it is the server's base model."""
         self._client = client
         self._tokenizer = tokenizer
+        self._last: tuple[Continuation, NDArray[Any]] | None = None
         self._slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
         try:
             cards = {card["id"]: card for card in client.get("/v1/models")["data"]}
@@ -78,9 +83,23 @@ class ServedTeacher:
             return await asyncio.gather(*map(self._score, continuations))
 
         try:
-            return self._client.loop.wait_for(score_all())
+            scores = self._client.loop.wait_for(score_all())
+            self._watch_for_a_change(continuations[0], scores[0])
         except (ServerDown, RequestRefused) as error:
             raise RunError(f"`teacher.server`: {error}. Start it again, and go on with --resume.") from None
+        return scores
+
+    def _watch_for_a_change(self, continuation: Continuation, scores: NDArray[Any]) -> None:
+        """Score the last call's first text again. Another run may have sent the server its own weights meanwhile."""
+        if self._last:
+            text, before = self._last
+            gap = np.nanmean(np.abs(self._client.loop.wait_for(self._score(text)) - before))
+            if gap > MOST_NOISE:
+                log.warning(
+                    f"`teacher.server` has changed: it scores a text {gap:.2f} nats per token otherwise than a step "
+                    "ago. Has it been restarted with another model, or is another run using it as its sampler?"
+                )
+        self._last = continuation, scores
 
     async def _score(self, continuation: Continuation) -> NDArray[Any]:
         prompt, scores = continuation.prompt.ids, np.full(len(continuation.ids), np.nan, dtype=np.float32)
