@@ -194,7 +194,9 @@ def test_an_audit_that_cannot_tell_says_so(audited, rewards, cause):
     assert any("audit of the rewards is incomplete" in note and cause in note for note in audited.facts["notes"])
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("configs/examples/*.yaml")))
+@pytest.mark.parametrize(
+    "name", sorted(path.stem for path in ROOT.glob("configs/examples/*.yaml") if "reward_funcs" in path.read_text())
+)
 def test_the_examples_rewards_have_no_trick_even_for_a_model_that_never_earns_them(
     project, tiny_model, published_model, name
 ):

@@ -110,6 +110,8 @@ def test_a_key_that_would_change_the_result_is_refused_unless_it_is_off(read, ke
         ("Max-Steps: 4", True, "Did you mean `max_steps`"),
         ("num_generations: 4", True, "belongs under `trl:`"),
         ("  max_steps: 4", True, "belongs at the top level"),
+        ("  learning_rate: 0.1", False, "belongs at the top level"),
+        ("response_field: a", True, "belongs under `warm_start:`"),
         ("run_name: a", False, "Did you mean `wandb_name`"),
         ("  max_prompt_length: 4", False, "Did you mean `sequence_len`"),
         ("load_in_8bits: true", True, "Did you mean `load_in_8bit`"),

@@ -152,14 +152,14 @@ def test_rows_have_no_file_that_a_killed_run_could_leave_behind(load_sets, tmp_p
     folder = tmp_path_factory.mktemp("empty")
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     training, _ = load_sets()
-    assert (training[7].origin, training[7].dataset) == ("data.jsonl:8", "data.jsonl")
+    assert (training[7].origin, training[7].dataset) == ("data.jsonl:8", "data")
     assert not list(folder.iterdir())
 
 
 def test_blanks_that_a_reward_needs_are_counted(project, load_sets, caplog):
     project.write("gaps.csv", "prompt,answer\na,1\nb,\nc, \n")
     project.write("bare.csv", "prompt\na\n")
-    warn_of_blanks(load_sets({"path": "gaps.csv"}, {"path": "bare.csv"}, val_set_size=1), {"answer": "exact"})
+    warn_of_blanks(load_sets({"path": "gaps.csv"}, {"path": "bare.csv"}, val_set_size=1), 0, "exact", ["answer"])
     assert caplog.text.count("is empty in 2 of 3 rows. The first is gaps.csv:3.") == 1
     assert caplog.text.count("is not in `bare.csv`") == 1
 

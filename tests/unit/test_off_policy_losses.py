@@ -41,7 +41,9 @@ def test_dppo_drops_a_token_by_the_change_in_its_probability_in_the_advantages_d
         # All ratios are within 0.5 to 5, so the weighted scores cancel.
         ([0.5, 0.3], [0.4, 0.4], [0, 0]),
         # The first ratio is 0.25, so the expectation lacks that token's score.
-        ([0.2, 0.5], [0.8, 0.15], [-0.2, 0]),
+        ([0.2, 0.5], [0.8, 0.12], [-0.2, 0]),
+        # The first has a ratio of 0.25 and the rest one of 0.3 / 0.05 = 6, so only the second counts.
+        ([0.2, 0.5], [0.8, 0.15], [0, 0.5]),
         # The rest has a ratio of 0.4 / 0.05 = 8, so only the two count.
         ([0.4, 0.2], [0.65, 0.3], [0.4, 0.2]),
         # The second is padding.

@@ -40,7 +40,7 @@ def test_a_task_that_the_model_cannot_start_has_no_signal_and_training_then_chan
     keys = {"trl.reward_funcs": "rlcli.rewards.exact_match"}
     facts = project.pilot(keys, "--json", "--prompts", 4)
     assert (facts["verdict"], facts["exploits"], len(facts["solved"]["never"])) == ("no_signal", [], 4)
-    assert "warm-start" in facts["advice"][0]
+    assert "`warm_start: {response_field: COLUMN}`" in facts["advice"][0]
     project.train(keys)
     assert [row["grad_norm"] for row in project.read("metrics")] == [0, 0]
 

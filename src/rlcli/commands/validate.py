@@ -16,8 +16,9 @@ from rlcli.commands.devices import (
     with_data_of,
     with_default_processes,
 )
+from rlcli.commands.early_checks import check_model, check_training
 from rlcli.commands.pilot import audit_rewards, some_tasks
-from rlcli.commands.prepare import Run, check_model, check_training, check_without_tokenizer, context_length, prepare
+from rlcli.commands.prepare import Run, check_without_tokenizer, context_length, prepare
 from rlcli.config import resolve
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
 from rlcli.config.schema import Config

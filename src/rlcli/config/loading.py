@@ -188,6 +188,7 @@ def _judge_unknown(path: KeyPath, set_paths: Collection[KeyPath]) -> tuple[str, 
         is_set = any((*path[:-1], sibling) in set_paths for sibling in meant)
         return f"{start} Did you mean `{meant[0]}`?", not is_set
     if homes := [key for key in FIELDS if f".{key}".endswith(f".{name}")]:
+        homes.sort(key=lambda key: key.count("."))  # `warm_start` has namesakes of keys at the top level.
         home = homes[0].rpartition(".")[0]
         # Words such as `name` and `port` are too common to be sure of.
         is_plain = home in ("", "trl") or "_" in name or "." in name

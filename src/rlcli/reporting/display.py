@@ -96,12 +96,13 @@ class Display:
     def summary(self, scores: dict[str, Row], batches: dict[str, Batch]) -> None:
         """Evaluations' scores, and a few answers of those that this process made, with a column for each."""
         latest = list(scores.values())[-1]
-        keys = {name: f"rewards/{name}/mean" for name in reward_means(latest)}
+        # These are pairs, as a reward may be named like one of the other rows.
+        keys = [(name, f"rewards/{name}/mean") for name in reward_means(latest)]
         if keys:
-            keys |= {f"dataset {label}": f"datasets/{label}/reward" for label in dataset_rewards(latest)}
-            keys["total reward"] = "reward"
-        keys |= {title: key for title, key in (("teacher KL", "teacher/kl"), ("loss", "loss")) if key in latest}
-        rows = [[title, *(number(row.get(key)) for row in scores.values())] for title, key in keys.items()]
+            keys += [(f"dataset {label}", f"datasets/{label}/reward") for label in dataset_rewards(latest)]
+            keys.append(("total reward", "reward"))
+        keys += [(title, key) for title, key in (("teacher KL", "teacher/kl"), ("loss", "loss")) if key in latest]
+        rows = [[title, *(number(row.get(key)) for row in scores.values())] for title, key in keys]
         if "completions/mean_length" in latest:
             rows.append(["tokens", *(number(row.get("completions/mean_length"), ".1f") for row in scores.values())])
         show_table(self._console, ["trained on" if latest.get("trained_on") else "held-out", *scores], rows)
