@@ -1,9 +1,10 @@
-# On-policy distillation with no reward: a small model samples, and a larger one scores each token. Runs on a CPU.
+# On-policy distillation with no reward: the model samples, and a teacher scores each token. Runs on a CPU.
+# The teacher is what quickstart.yaml trains, so run that first. A larger model with the same tokenizer is named likewise.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/distillation
 
 teacher:
-  model: HuggingFaceTB/SmolLM2-360M-Instruct
+  model: outputs/quickstart
 trl:
   num_generations: 2
   max_completion_length: 20
@@ -20,6 +21,6 @@ lora_alpha: 16
 lora_target_linear: true
 
 prompts_per_step: 8
-max_steps: 20
+max_steps: 10
 learning_rate: 5e-4
 lr_scheduler: linear
