@@ -190,3 +190,10 @@ def test_the_warm_start_the_teacher_the_datasets_and_the_kept_step_are_shown(sho
     page = show(project.output / "warm-start/report.html")
     expect(page.locator("#runs")).to_contain_text("finished, step 3 of 3")
     expect(page.locator("#groups")).to_contain_text("it is")
+
+
+def test_a_group_that_only_the_teacher_teaches_is_not_said_to_have_no_signal(show, project, tiny_model):
+    keys = {"teacher": {"model": tiny_model("qwen3")}, "rl": None, "trl.reward_funcs": [], "max_steps": 1}
+    groups = show(project.train(keys) / "report.html").locator("#groups")
+    expect(groups).to_contain_text("Only the teacher gives a signal")
+    expect(groups).not_to_contain_text("No signal")

@@ -190,7 +190,9 @@ function groupNode(group, pattern) {
   const thumbnails = group.images.map((src) => Object.assign(element("img"), { src, alt: "An image of the prompt" }));
   const images = thumbnails.length > 0 && element("div", "thumbnails", ...thumbnails);
   const isFlat = !pattern && best.every((rollout) => !rollout.advantage);
-  const note = isFlat && element("p", "hint", "No signal: every advantage is 0.");
+  const hasTeacher = Boolean(runs[byId("run").value].training["teacher/kl"]);
+  const meaning = hasTeacher ? "Only the teacher gives a signal here, token by token." : "No signal: every advantage is 0.";
+  const note = isFlat && element("p", "hint", meaning);
   const rollouts = best.map((rollout) => rolloutNode(rollout, pattern));
   return element("article", "card group", title, note, images, prompt, ...rollouts);
 }
