@@ -57,7 +57,7 @@ def test_a_terminal_gets_a_live_bar_and_step_lines_that_fit(project):
     assert all(len(line) <= 100 and "reward" in line for line in steps)
 
 
-@pytest.mark.parametrize("command", ["train", "validate", "eval", "pilot"])
+@pytest.mark.parametrize("command", ["train", "validate", "eval", "pilot", "chat"])
 def test_a_terminal_gets_a_sign_of_life_before_the_slow_imports(project, command):
     for name in HEAVY:
         project.write(f"stubs/{name}.py", "import os; os._exit(7)")

@@ -11,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 from rlcli.cli import app
-from rlcli.reporting.metrics import estimate, pass_at
+from rlcli.reporting.estimates import estimate, pass_at
 from tests.support.batches import LORA
 from tests.support.plain import load_plain
 from tests.support.runs import read_jsonl

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -11,14 +12,16 @@ from rlcli.commands import build
 from rlcli.commands.devices import plan_here
 from rlcli.commands.named_model import model_named
 from rlcli.commands.prepare import Run, prepare
-from rlcli.commands.results import prompts_of_run, starting_checkpoint, trained_model
+from rlcli.commands.results import starting_checkpoint, stored_config, trained_model
 from rlcli.config import resolve
 from rlcli.config.schema import Config
 from rlcli.data.identity import RunPrompts
 from rlcli.parallel.world import World
 from rlcli.reporting.display import without_library_bars
-from rlcli.reporting.metrics import batch_metrics, by_dataset, difference, summarise
+from rlcli.reporting.estimates import difference, summarise
+from rlcli.reporting.metrics import batch_metrics, by_dataset
 from rlcli.reporting.terminal import say
+from rlcli.storage.run_prompts import read_run_prompts
 from rlcli.system.errors import Problems, UserError
 from rlcli.system.scratch import clear_abandoned, scratch_folder
 from rlcli.types import Batch
@@ -44,6 +47,21 @@ def compare(config: Config, model: str | None, with_base: bool, pass_score: floa
     elif len(batches) == 2:
         results["difference"] = difference(batches["model"], batches["base"])
     return results
+
+
+def prompts_of_run(config: Config, model: str | None) -> RunPrompts | None:
+    """What the model's run trained on and held out. For any other model, the config's own run says so."""
+    output = Path(config.output_dir).expanduser()
+    own = config.find(model) if model else None
+    prompts = read_run_prompts(own) or read_run_prompts(output)
+    run = stored_config(output)
+    if run and config.val_set_size and (run.seed, run.val_set_size) != (config.seed, config.val_set_size):
+        settings = f"It had `seed: {run.seed}` and `val_set_size: {run.val_set_size:g}`."
+        if prompts is None:
+            log.warning(f"The run held out other rows, so some of these were trained on. {settings}")
+        elif len(prompts.held_out):
+            log.info(f"The prompts that the run held out are scored, since it trained on the others. {settings}")
+    return prompts
 
 
 def _models_to_score(config: Config, model: str | None, with_base: bool) -> dict[str, str | None]:

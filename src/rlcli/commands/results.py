@@ -1,4 +1,4 @@
-"""What a run's folder says of it: which model is its result, and where it began. This imports no torch."""
+"""What a run's folder says of it: which model is its result, and where it began. This imports no numpy or torch."""
 
 import logging
 from collections.abc import Mapping
@@ -9,12 +9,10 @@ from typing import Any
 from rlcli.config.keys import with_settings
 from rlcli.config.loading import load_config
 from rlcli.config.schema import Config
-from rlcli.data.identity import RunPrompts
 from rlcli.reporting.logs import RESOLVED_CONFIG, WARM_START
 from rlcli.storage.checkpoint_folders import STATE_FILE, is_own, numbered
 from rlcli.storage.ownership import MODEL_MARKS, Record
 from rlcli.storage.run_folder import holds, last_logged_step
-from rlcli.storage.run_prompts import read_run_prompts
 from rlcli.system.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -26,7 +24,7 @@ def has_result(folder: Path) -> bool:
         return False
     if Record.read(folder).started_at:  # Then any earlier result was set aside when the run went on.
         return True
-    run = _stored_config(folder)
+    run = stored_config(folder)
     return run is None or not 0 < last_logged_step(folder) < (run.max_steps or 0)
 
 
@@ -114,27 +112,12 @@ def starting_checkpoint(config: Config) -> Path | None:
 
 def warn_of_another_start(config: Config) -> None:
     """The run may have had flags that this command lacks, or the config may have been edited since."""
-    if run := _stored_config(Path(config.output_dir).expanduser()):
+    if run := stored_config(Path(config.output_dir).expanduser()):
         then, now = _start(run), _start(config)
         # A relative path stays the same when the whole project moves.
         differing = [key for key in then if then[key] != now[key] and getattr(run, key) != getattr(config, key)]
         if keys := [f"`{key}: {getattr(run, key) or 'null'}`" for key in differing]:
             log.warning(f"The run began from another model than this config names. It had {' and '.join(keys)}.")
-
-
-def prompts_of_run(config: Config, model: str | None) -> RunPrompts | None:
-    """What the model's run trained on and held out. For any other model, the config's own run says so."""
-    output = Path(config.output_dir).expanduser()
-    own = config.find(model) if model else None
-    prompts = read_run_prompts(own) or read_run_prompts(output)
-    run = _stored_config(output)
-    if run and config.val_set_size and (run.seed, run.val_set_size) != (config.seed, config.val_set_size):
-        settings = f"It had `seed: {run.seed}` and `val_set_size: {run.val_set_size:g}`."
-        if prompts is None:
-            log.warning(f"The run held out other rows, so some of these were trained on. {settings}")
-        elif len(prompts.held_out):
-            log.info(f"The prompts that the run held out are scored, since it trained on the others. {settings}")
-    return prompts
 
 
 def _start(config: Config) -> dict[str, object]:
@@ -150,7 +133,7 @@ def _start(config: Config) -> dict[str, object]:
     }
 
 
-def _stored_config(folder: Path) -> Config | None:
+def stored_config(folder: Path) -> Config | None:
     with suppress(UserError):
         return load_config(folder / RESOLVED_CONFIG)
     return None

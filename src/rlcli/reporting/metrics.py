@@ -1,18 +1,12 @@
-"""Figures that describe a batch, under TRL's names, and an evaluation's scores with their uncertainty."""
+"""Figures that describe a batch, under TRL's names. Light commands import this, so it has no numpy."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from statistics import fmean, stdev
-from typing import Any
-
-import numpy as np
 
 from rlcli.types import Batch, Group, Metrics, Observations
-
-RESAMPLES = 2000
-TOTAL = "weighted total"
 
 Scores = list[list[float]]  # Of one reward, by prompt, without the missing ones.
 
@@ -56,12 +50,12 @@ def by_dataset(batch: Batch) -> dict[str, list[Group]]:
 def _dataset_metrics(label: str, groups: list[Group]) -> Metrics:
     key = f"datasets/{label}"
     metrics: Metrics = {f"{key}/groups": len(groups), f"{key}/reward": _statistics(_totals(groups))[0]}
-    for name in _own_rewards(groups):
+    for name in own_rewards(groups):
         metrics[f"{key}/rewards/{name}/mean"] = _statistics(_scores(groups, name))[0]
     return metrics
 
 
-def _own_rewards(groups: list[Group]) -> list[str]:
+def own_rewards(groups: list[Group]) -> list[str]:
     """The names of the rewards that score any of these groups."""
     names = groups[0].episodes[0].rewards if groups else {}
     return [name for index, name in enumerate(names) if any(group.task.is_scored_by(index) for group in groups)]
@@ -76,19 +70,20 @@ def _by_shares(batch: Batch) -> tuple[float | None, float | None]:
             parts.append((share, mean, error or 0.0))
     if not parts:
         return None, None
-    shares, means, errors = np.array(parts).T
-    return float(shares @ means / shares.sum()), float(np.linalg.norm(shares * errors) / shares.sum())
+    whole = sum(share for share, _, _ in parts)
+    mean = sum(share * mean for share, mean, _ in parts) / whole
+    return mean, math.hypot(*(share * error for share, _, error in parts)) / whole
 
 
 def _totals(groups: list[Group]) -> Scores:
-    return _without_missing([episode.total_reward for episode in group.episodes] for group in groups)
+    return without_missing([episode.total_reward for episode in group.episodes] for group in groups)
 
 
 def _scores(groups: list[Group], name: str) -> Scores:
-    return _without_missing([episode.rewards[name] for episode in group.episodes] for group in groups)
+    return without_missing([episode.rewards[name] for episode in group.episodes] for group in groups)
 
 
-def _without_missing(by_group: Iterable[list[float | None]]) -> Scores:
+def without_missing(by_group: Iterable[list[float | None]]) -> Scores:
     return [[score for score in scores if score is not None] for scores in by_group]
 
 
@@ -135,49 +130,3 @@ def dataset_rewards(metrics: Metrics) -> Metrics:
     return {
         found[1]: value for key, value in metrics.items() if (found := re.fullmatch("datasets/([^/]+)/reward", key))
     }
-
-
-def summarise(batch: Batch, threshold: float) -> dict[str, dict[str, Any]]:
-    if not batch.groups:
-        return {}
-    samples = len(batch.groups[0].episodes)
-    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    summary = {}
-    for name, scores in _scores_by_reward(batch).items():
-        pass_rates = {k: pass_at(k, scores, threshold) for k in sizes if name != TOTAL}
-        summary[name] = estimate([fmean(group) for group in scores if group]) | {"pass_at": pass_rates}
-    return summary
-
-
-def difference(batch: Batch, base: Batch) -> dict[str, dict[str, Any]]:
-    """The difference is taken prompt by prompt, which cancels how hard each prompt is."""
-    ours, theirs = _scores_by_reward(batch), _scores_by_reward(base)
-    return {
-        name: estimate([fmean(a) - fmean(b) for a, b in zip(ours[name], theirs[name], strict=True) if a and b])
-        for name in ours
-    }
-
-
-def _scores_by_reward(batch: Batch) -> dict[str, Scores]:
-    names = _own_rewards(batch.groups)
-    if len(names) > 1:
-        names.append(TOTAL)
-    return {
-        name: _without_missing([e.rewards.get(name, e.total_reward) for e in group.episodes] for group in batch.groups)
-        for name in names
-    }
-
-
-def estimate(values: Sequence[float]) -> dict[str, Any]:
-    """The mean, and its 95% interval by the percentile bootstrap."""
-    if len(values) < 2:
-        return {"mean": fmean(values) if values else None, "interval": None}
-    generator, sample = np.random.default_rng(0), np.asarray(values)
-    means = [generator.choice(sample, len(sample)).mean() for _ in range(RESAMPLES)]
-    return {"mean": fmean(values), "interval": np.percentile(means, [2.5, 97.5]).tolist()}
-
-
-def pass_at(k: int, scores: Scores, threshold: float) -> float | None:
-    """The chance that one of k samples passes, without bias (Chen et al., arXiv 2107.03374)."""
-    failures = [(sum(score < threshold for score in some), len(some)) for some in scores if len(some) >= k]
-    return fmean(1 - math.comb(failed, k) / math.comb(count, k) for failed, count in failures) if failures else None
