@@ -131,24 +131,19 @@ def prepare(
     to_imitate: TaskSet | None = training
     if data.warm_start_datasets and not evaluated:
         to_imitate = problems.attempt(load_examples, data, renderer, context, evaluation)
-    has_chats = any(tasks.has_chats for tasks in (*sets, to_imitate) if tasks)
+    rendered = [tasks for tasks in (*sets, to_imitate) if tasks]
+    has_chats = any(tasks.has_chats for tasks in rendered)
     warn_of_unread_variables(config.trl.chat_template_kwargs, renderer, has_chats)
-    model = replace(model, most_images=max(tasks.most_images for tasks in (*sets, to_imitate) if tasks))
+    model = replace(model, most_images=max(tasks.most_images for tasks in rendered))
     if not model.most_images:
         note_without_images(config)
 
-    schedule = None
-    if not evaluated:
-        schedule = problems.attempt(make_schedule, config, len(training), layout.data_parallel_size)
-    if schedule and schedule.steps:
-        problems.attempt(learning_rate_schedule, resolve.optimizer_spec(config), schedule)
+    schedule = None if evaluated else _checked_schedule(config, len(training), layout, problems)
     own_end_ids = end_of_turn_ids(model, model_config, tokenizer)
     decoder = make_decoder(config, renderer, tool_format, own_end_ids, has_chats)
     probes = _make_probes(config, training, evaluation, renderer, decoder)
     rewards = _check_rewards(config, probes, schedule, problems)
-    for reward in rewards:
-        warn_of_blanks(sets, reward.index, reward.name, reward.required)
-    warn_of_short_contexts(rewards, int(training.lengths.max()) + config.trl.max_completion_length)
+    _warn_of_what_rewards_miss(rewards, sets, int(training.lengths.max()) + config.trl.max_completion_length)
 
     if model_size is None or not (evaluated or schedule):
         return None
@@ -178,6 +173,19 @@ def prepare(
     if not evaluated and not problems.found:
         problems.attempt(_check_best_metric, run)
     return run
+
+
+def _checked_schedule(config: Config, prompts: int, layout: Layout, problems: Problems) -> Schedule | None:
+    schedule = problems.attempt(make_schedule, config, prompts, layout.data_parallel_size)
+    if schedule and schedule.steps:
+        problems.attempt(learning_rate_schedule, resolve.optimizer_spec(config), schedule)
+    return schedule
+
+
+def _warn_of_what_rewards_miss(rewards: list[Reward], sets: list[TaskSet], longest_rollout: int) -> None:
+    for reward in rewards:
+        warn_of_blanks(sets, reward.index, reward.name, reward.required)
+    warn_of_short_contexts(rewards, longest_rollout)
 
 
 def _with_warm_start(run: Run, to_imitate: TaskSet | None, problems: Problems) -> Run:
