@@ -1,5 +1,7 @@
 """Two torchrun nodes, both on this machine."""
 
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -32,6 +34,19 @@ def test_two_nodes_make_the_update_of_one_process(project):
     assert project.read("rollouts") == read_jsonl(alone / "rollouts.jsonl")
     base = saved_weights(project.config().base_model)
     assert relative_error(saved_weights(project.output) - base, saved_weights(alone) - base) < 1e-4
+
+
+def test_a_node_that_has_finished_says_nothing_when_the_first_one_goes_away(tmp_path):
+    flags = ["--nnodes=2", f"--master-addr={network.LOOPBACK}", f"--master-port={network.free_port()}", "--no-python"]
+    done, kill_parent = tmp_path / "done", "sleep 2; kill -9 $PPID"
+    scripts = [f"until [ -e {done} ]; do sleep 0.1; done; {kill_parent}", f"printenv TORCH_CPP_LOG_LEVEL; touch {done}"]
+    commands = [
+        [sys.executable, "-m", "rlcli.launch.agent", f"--node-rank={rank}", *flags, "sh", "-c", script]
+        for rank, script in enumerate(scripts)
+    ]
+    with subprocess.Popen(commands[0]):
+        second = subprocess.run(commands[1], capture_output=True, text=True, timeout=300)
+    assert (second.returncode, second.stdout, second.stderr) == (0, "", "")
 
 
 def test_an_output_folder_that_the_nodes_do_not_share_is_refused_on_both(project, tmp_path_factory):

@@ -1,8 +1,10 @@
 """torchrun, without its own report of a failure: the launcher gives the worker's."""
 
 import logging
+import os
 import signal
 import sys
+from unittest.mock import patch
 
 from rlcli.system.interrupts import STOP_SIGNALS
 
@@ -11,8 +13,11 @@ if __name__ == "__main__":
     # signal, and ends when they do. This comes before torch starts any thread, as threads inherit the mask.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import parse_args, run
+    # The nodes' last meeting is in the first node's store, which may be gone before another node has read the answer.
+    # That does no harm, but torch's C++ warns of it. It reads this level on import, and the workers keep their own.
+    with patch.dict(os.environ, TORCH_CPP_LOG_LEVEL="ERROR"):
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.run import parse_args, run
 
     logging.disable(logging.CRITICAL)
     try:
