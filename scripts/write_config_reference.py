@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from rlcli.config.keys import all_keys, types_in
+from rlcli.config.keys import FIELDS, types_in
 
 PAGE = Path(__file__).parents[1] / "docs/config.md"
 MARKER = "<!-- scripts/write_config_reference.py writes the rest of this page from the schema. -->\n"
@@ -26,7 +26,8 @@ def shown(value):
 def current_page():
     # Sections have no description of their own. The other lists of datasets and of rewards have the same keys.
     repeated = "test_datasets.", "warm_start.datasets.", "datasets.reward_funcs."
-    rows = [row(key, field) for key, field in all_keys() if field.description and not key.startswith(repeated)]
+    repeated += "datasets.environment.", "rollout.agent."
+    rows = [row(key, field) for key, field in FIELDS.items() if field.description and not key.startswith(repeated)]
     return (
         PAGE.read_text().partition(MARKER)[0]
         + MARKER

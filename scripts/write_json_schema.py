@@ -59,9 +59,12 @@ def json_schema() -> dict[str, Any]:
         if section_name in sections:
             sections[section_name]["properties"].setdefault(name, {"description": meaning})
     schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["warm_start"]}, {"required": ["teacher"]}]
+    for section_name, key in (("rollout", "environment"), ("rollout", "agent"), ("trl", "environment_factory")):
+        schema["anyOf"].append({"required": ["rl", section_name], "properties": {section_name: {"required": [key]}}})
     schema["required"] = ["base_model"]
     definitions["FsdpConfig"]["patternProperties"] = {"^fsdp_": {}}
-    definitions["RewardConfig"]["type"] = definitions["ToolConfig"]["type"] = ["object", "string"]
+    for name in ("RewardConfig", "ToolConfig", "PlayerConfig", "FactoryConfig"):
+        definitions[name]["type"] = ["object", "string"]
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "title": "rlcli config"}
 
 

@@ -17,7 +17,17 @@ Metrics = dict[str, float | None]
 OnStep = Callable[[dict[str, Any]], object]  # It gets each step's row of metrics.jsonl.
 Observations = dict[str, list[float]]  # By name, values whose mean over a step becomes a metric.
 Likeliest = list[tuple[int, float]]  # The sampler's likeliest tokens at one place, with their log-probs.
-StopReason = Literal["stop", "length", "max_tool_calls"]  # `stop` is an end token or a stop string.
+Rewards = dict[str, float | None]  # By name. None is no score.
+StopReason = Literal[
+    "stop",  # An end token or a stop string.
+    "length",
+    "max_tool_calls",
+    "max_turns",
+    "done",  # The environment said so, or the agent returned.
+    "truncated",  # By the environment's own limit.
+    "error",  # The environment or the agent raised or died.
+    "timeout",
+]
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class Task:
     answer: list[Message] = field(default_factory=list)  # How the row's own conversation goes on, for the warm start.
     # Its dataset's weight for each of the run's rewards, or None for one that does not score it.
     reward_weights: tuple[float | None, ...] = ()
+    player: str = ""  # The config's key for the environment or agent that it is played with, if there is one.
 
     def is_scored_by(self, reward: int) -> bool:
         return not self.reward_weights or self.reward_weights[reward] is not None
@@ -100,6 +111,7 @@ class Completion:
 class Turn:
     context: ModelInput
     completion: Completion
+    rewards: Rewards = field(default_factory=dict)  # What an environment paid for it.
 
 
 @dataclass(frozen=True)
@@ -127,23 +139,29 @@ class TokenSequence:
             mask += [1] * len(turn.completion.ids)
         return mask
 
-    def is_continued_by(self, turn: Turn) -> bool:
+    def is_continued_by(self, context: ModelInput) -> bool:
         so_far = self.prompt.ids + self.ids
-        return turn.context.ids[: len(so_far)] == so_far and turn.context.images == self.prompt.images
+        return context.ids[: len(so_far)] == so_far and context.images == self.prompt.images
 
 
 @dataclass
 class Episode:
     """One attempt at a task."""
 
-    turns: list[Turn]
+    turns: list[Turn]  # Only an episode that has failed can have none.
     stop_reason: StopReason
-    text: str = ""  # All that follows the prompt.
-    messages: list[Message] | None = None  # The same as a conversation, if the model was offered tools.
+    text: str = ""  # All that follows the prompt. With an environment or an agent, only the model's replies.
+    messages: list[Message] | None = None  # What follows the prompt as a conversation, unless it is a single turn.
     observations: Observations = field(default_factory=dict)
 
+    # An environment or an agent fills these in.
+    prompt: str | list[Message] | None = None  # What the model first read, in place of the task's prompt.
+    last_observation: str = ""  # What came after the last turn, which the model never read.
+    own_rewards: Rewards | None = None  # A name that it lacks counts as 0. None: it was given no score at all.
+    error: str | None = None  # Why it failed. It is then neither scored nor trained on.
+
     # Scoring, credit and the teacher fill these in.
-    rewards: dict[str, float | None] = field(default_factory=dict)
+    rewards: Rewards = field(default_factory=dict)
     total_reward: float | None = None
     extra: dict[str, Any] = field(default_factory=dict)  # From a reward's `log_extra`.
     advantage: float = 0.0
@@ -154,15 +172,15 @@ class Episode:
         return sum(len(turn.completion.ids) for turn in self.turns)
 
     @property
-    def policy_version(self) -> int:
-        return self.turns[0].completion.policy_version
+    def policy_version(self) -> int | None:
+        return self.turns[0].completion.policy_version if self.turns else None
 
     @property
     def sequences(self) -> list[TokenSequence]:
         """There is more than one only if a turn's context rewrites what came before."""
         sequences: list[TokenSequence] = []
         for turn in self.turns:
-            if sequences and sequences[-1].is_continued_by(turn):
+            if sequences and sequences[-1].is_continued_by(turn.context):
                 sequences[-1].turns.append(turn)
             else:
                 sequences.append(TokenSequence([turn]))
@@ -186,6 +204,9 @@ class Group:
     @property
     def has_signal(self) -> bool:
         return any(episode.advantage for episode in self.episodes)
+
+    def prompt_of(self, episode: Episode) -> str | list[Message]:
+        return episode.prompt or self.task.prompt
 
 
 @dataclass

@@ -20,6 +20,13 @@ def weighted_total(rewards_PGK: Tensor, weights_P1K: Tensor) -> Tensor:
     return (rewards_PGK * weights_P1K).nansum(-1).masked_fill(unscored_PG, torch.nan)
 
 
+def with_unknowns_as_average(rewards_PGK: Tensor, is_unknown_K: Tensor) -> Tensor:
+    """In a sum a missing reward counts as 0. These get their group's mean instead, so they neither help nor harm."""
+    is_missing_PGK = rewards_PGK.isnan()
+    is_filled_PGK = is_missing_PGK & is_unknown_K & ~is_missing_PGK.all(-1, keepdim=True)
+    return torch.where(is_filled_PGK, rewards_PGK.nanmean(dim=1, keepdim=True), rewards_PGK)
+
+
 def grpo_advantages(rewards_PGK: Tensor, weights_P1K: Tensor, scale: RewardScale) -> Tensor:
     """Sum the rewards, then normalise in the group (Shao et al., DeepSeekMath, arXiv 2402.03300)."""
     total_PG = weighted_total(rewards_PGK, weights_P1K)

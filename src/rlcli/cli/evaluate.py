@@ -53,16 +53,17 @@ def _show(console: Console, results: dict[str, Any]) -> None:
     if results.get("difference"):
         columns["difference"] = results["difference"]
     rows = []
-    for name, reward in first["rewards"].items():
-        rows.append([name, *(_with_interval(column[name], role == "difference") for role, column in columns.items())])
+    # An environment may name a reward only when it is earned, so one of the models may lack it.
+    for name, reward in {name: own for result in scored.values() for name, own in result["rewards"].items()}.items():
+        rows.append([name, *(_with_interval(own.get(name), role == "difference") for role, own in columns.items())])
         for k in reward["pass_at"]:
-            chances = [result["rewards"][name]["pass_at"][k] for result in scored.values()]
+            chances = [result["rewards"].get(name, {}).get("pass_at", {}).get(k) for result in scored.values()]
             if any(chances):
                 rows.append([f"  pass@{k}", *map(_number, chances)])
     for label, dataset in first["datasets"].items():
         for name in dataset["rewards"]:
             estimates = (result["datasets"][label]["rewards"].get(name) for result in scored.values())
-            rows.append([f"{label}: {name}", *(_with_interval(one, False) if one else "-" for one in estimates)])
+            rows.append([f"{label}: {name}", *(_with_interval(one, False) for one in estimates)])
     for title, key in (("loss", "loss"), ("teacher KL", "teacher_kl")):
         if key in first:
             rows.append([title, *(f"{result[key]:.3f}" for result in scored.values())])
@@ -70,6 +71,9 @@ def _show(console: Console, results: dict[str, Any]) -> None:
     if first["samples"]:
         rows.append(["tokens", *(f"{result['mean_length']:.1f}" for result in scored.values())])
         rows.append(["cut off", *(f"{result['clipped_ratio']:.0%}" for result in scored.values())])
+        if "mean_turns" in first:
+            rows.append(["turns", *(f"{result['mean_turns']:.1f}" for result in scored.values())])
+            rows.append(["failed", *(f"{result['failure_ratio']:.0%}" for result in scored.values())])
         method = f"Means over {first['prompts']:,} prompts x {first['samples']} samples."
     if first["rewards"]:
         method = f"{method[:-1]}, with 95% intervals. A score of {results['pass_score']:g} or more passes."
@@ -77,7 +81,9 @@ def _show(console: Console, results: dict[str, Any]) -> None:
     say(console, method)
 
 
-def _with_interval(estimate: dict[str, Any], is_signed: bool) -> str:
+def _with_interval(estimate: dict[str, Any] | None, is_signed: bool) -> str:
+    if estimate is None:
+        return "-"
     interval = " [{:.2f}, {:.2f}]".format(*estimate["interval"]) if estimate["interval"] else ""
     return _number(estimate["mean"], "+" * is_signed) + interval
 

@@ -1,6 +1,6 @@
 """Build the parts that `train` and `eval` share: the model on every process, a sampler, tools, rewards and teacher."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,26 +12,23 @@ from rlcli.commands.teacher import CheckedTeacher, served_teacher
 from rlcli.commands.warm_start import warm_start_config
 from rlcli.config import resolve
 from rlcli.config.schedule import prompts_per_step
-from rlcli.config.schema import Config
 from rlcli.config.specs import LearnerSpec, ModelSpec, OptimizerSpec, SamplingSpec, Schedule, StreamSpec
 from rlcli.data.renderer import CompletionDecoder
 from rlcli.data.task_set import TaskSet
-from rlcli.data.tool_formats import ToolFormat
 from rlcli.models.hardware import naming_lack_of_memory, select_hardware
 from rlcli.models.loading import load_policy
 from rlcli.models.weights import GatheredPolicy
 from rlcli.parallel.world import World
 from rlcli.planning.plan import DevicePlan
+from rlcli.rewards.named import NamedRewards
 from rlcli.rewards.scoring import Scorer
 from rlcli.rollout.evaluation import Evaluator
-from rlcli.rollout.play import Play, SingleTurn, ToolUse
 from rlcli.rollout.runner import GroupRunner
 from rlcli.rollout.teacher import Teacher
 from rlcli.sampling.builtin.sampler import BatchSampler, BuiltinSampler
 from rlcli.sampling.protocol import Sampler
 from rlcli.sampling.vllm.sampler import SyncedServer, VllmSampler
 from rlcli.system.event_loop import EventLoop
-from rlcli.tools.toolbox import Tool, Toolbox
 from rlcli.training.learner import Learner
 from rlcli.training.logprobs import TokenScorer
 from rlcli.training.optimizer import Optimizer
@@ -127,7 +124,7 @@ class Parts:
             sampler=self.sampler,
             runner=self.runner,
             policy=self.engine.scorer,
-            has_rewards=bool(run.rewards),
+            has_rewards=run.has_rewards,
             teacher=self.teacher,
             examples=run.held_out_examples,
         )
@@ -156,8 +153,9 @@ def start(
         sampler = VllmSampler(synced, loop, sampling.max_completion_length, groups_per_step)
     if wrap_sampler:
         sampler = wrap_sampler(sampler)
-    play = way_to_play(config, run.decoder, run.tools, run.tool_format, loop, stack)
-    runner = GroupRunner(loop, run.renderer, sampler, play, scorer)
+    plays, named = run.playing.start(run.trials, loop, stack), NamedRewards(resolve.player_specs(config), run.rewards)
+    named.learn({key: list(trial.episode.own_rewards or {}) for key, trial in run.trials.items()})
+    runner = GroupRunner(loop, run.renderer, sampler, plays, scorer, named, config.rollout.max_concurrent_episodes)
     stack.callback(loop.cancel_all)
     return Parts(engine, sampler, runner, _teacher(run, engine, loop))
 
@@ -191,20 +189,3 @@ def _teacher(run: Run, engine: Engine, loop: EventLoop) -> Teacher | None:
         return None
     model = engine.teacher or served_teacher(config, run.renderer.tokenizer, loop)
     return Teacher(model, run.renderer, config.teacher.context_field, config.trl.temperature)
-
-
-def way_to_play(
-    config: Config,
-    decoder: CompletionDecoder,
-    tools: Sequence[Tool],
-    tool_format: ToolFormat | None,
-    loop: EventLoop,
-    stack: ExitStack,
-) -> Play:
-    if tool_format is None:
-        return SingleTurn(decoder)
-    spec = resolve.tools_spec(config)
-    toolbox = Toolbox(spec, tools)
-    stack.callback(lambda: loop.run(toolbox.close()))
-    limits = spec.max_tool_calls, spec.max_tool_calling_iterations, config.trl.max_completion_length
-    return ToolUse(decoder, toolbox, tool_format, *limits)

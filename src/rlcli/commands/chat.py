@@ -9,9 +9,11 @@ from pathlib import Path
 
 from rlcli.commands import build
 from rlcli.commands.named_model import model_named
+from rlcli.commands.players import Playing
 from rlcli.commands.text import make_decoder, make_renderer
 from rlcli.config import resolve
 from rlcli.config.origin import dotted
+from rlcli.config.players import players
 from rlcli.config.schema import Config
 from rlcli.data.prompts import opening_of
 from rlcli.data.renderer import Renderer, load_tokenizer
@@ -28,7 +30,7 @@ from rlcli.system.event_loop import EventLoop
 from rlcli.system.secrets import hidden_keys
 from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.tools.toolbox import describe_tools
-from rlcli.types import Episode, Message, Task
+from rlcli.types import Episode, Group, Message, Task
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,7 @@ class Chat:
         request = Request(
             prompt, derive_seed(self.seed, Purpose.CHAT, self._replies), max_tokens=min(room, self.max_tokens)
         )
-        episode = self.loop.wait_for(self._played(request))
+        episode = self.loop.wait_for(self._played(task, request))
         exchange: list[Message] = [{"role": "assistant", "content": episode.text}]
         if self.tool_format and episode.messages:
             exchange = self.tool_format.as_history(episode.messages)
@@ -71,8 +73,8 @@ class Chat:
     def clear(self) -> None:
         self._history = []
 
-    async def _played(self, request: Request) -> Episode:
-        return await self.play(request, self.sampler.generate)
+    async def _played(self, task: Task, request: Request) -> Episode:
+        return await self.play(Group(task), request, self.sampler.generate)
 
 
 @contextmanager
@@ -82,12 +84,14 @@ def open_chat(config: Config, name: str | None, system_prompt: str | None) -> It
     model = replace(model, most_images=0, gradient_checkpointing=False)
     model_config, tokenizer = load_model_config(model), load_tokenizer(model.tokenizer)
     problems = Problems(config._origin.locate)
-    for path in hidden_keys(config.as_written()["rollout"]):
+    for path in hidden_keys({"tools": config.as_written()["rollout"]["tools"]}):
         problems.add(
             f"`rollout.{dotted(path)}` is a secret that the run's folder lacks. Chat with the run's own config."
         )
     tools = describe_tools(resolve.tools_spec(config), problems) if config.rollout.tools else []
     problems.raise_any()
+    if players(config):
+        log.info("You take the place of the run's environment or agent, so its prompts and its tools are not here.")
     renderer, tool_format = make_renderer(config, tokenizer, tools, datetime.now())
     opening = _opening(config, renderer, system_prompt)
     own_end_ids = end_of_turn_ids(model, model_config, tokenizer)
@@ -100,7 +104,7 @@ def open_chat(config: Config, name: str | None, system_prompt: str | None) -> It
     if checkpoint:
         engine.tensors.load(checkpoint.path, checkpoint.format, with_optimizer=False)
     with closing(EventLoop()) as loop, ExitStack() as stack:
-        play = build.way_to_play(config, decoder, tools, tool_format, loop, stack)
+        play = Playing(config, decoder, tools, tool_format).start({}, loop, stack)[""]
         stack.callback(loop.cancel_all)
         sampler = BuiltinSampler(engine.batches, loop)
         yield Chat(renderer, tool_format, play, sampler, loop, config.seed, *limits, opening)

@@ -14,12 +14,13 @@ from rlcli.commands.named_model import model_named
 from rlcli.commands.prepare import Run, prepare
 from rlcli.commands.results import starting_checkpoint, stored_config, trained_model
 from rlcli.config import resolve
+from rlcli.config.players import has_rewards
 from rlcli.config.schema import Config
 from rlcli.data.identity import RunPrompts
 from rlcli.parallel.world import World
 from rlcli.reporting.display import without_library_bars
 from rlcli.reporting.estimates import difference, summarise
-from rlcli.reporting.metrics import batch_metrics, by_dataset
+from rlcli.reporting.metrics import batch_metrics, by_dataset, episode_facts
 from rlcli.reporting.terminal import say
 from rlcli.storage.run_prompts import read_run_prompts
 from rlcli.system.errors import Problems, UserError
@@ -89,18 +90,19 @@ def _scores(batch: Batch, pass_score: float) -> Results:
             for label, groups in by_dataset(batch).items()
         },
     }
+    scores |= episode_facts(metrics)
     return scores | {key.replace("/", "_"): metrics[key] for key in ("loss", "teacher/kl") if key in metrics}
 
 
 def evaluate(config: Config, name: str | None, run_prompts: RunPrompts | None) -> Batch:
     """With no name, the config's base model. The same prompts get the same random numbers with every model."""
-    has_rewards = bool(resolve.rewards_spec(config).functions)  # Then a large teacher is not worth loading.
-    with ready_to_score(config, name, run_prompts, with_teacher=not has_rewards) as (run, parts, version):
+    is_rewarded = has_rewards(config)  # Then a large teacher is not worth loading.
+    with ready_to_score(config, name, run_prompts, with_teacher=not is_rewarded) as (run, parts, version):
         assert run.evaluation
         evaluator = parts.evaluator(run, run.evaluation, resolve.stream_spec(config))
         if config.has_rl:
             return evaluator.of_rl(steps_done=0, version=version)
-        if not has_rewards and not run.held_out_examples:
+        if not is_rewarded and not run.held_out_examples:
             raise UserError("No held-out row has a response, and there are no rewards. Add one or the other.")
         return evaluator.of_warm_start(version)
 

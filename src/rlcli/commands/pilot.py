@@ -13,6 +13,7 @@ from rlcli.commands.prepare import Run
 from rlcli.commands.results import rl_starting_point
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes
+from rlcli.config.players import has_rewards
 from rlcli.config.schema import Config
 from rlcli.data.task_set import TaskSet
 from rlcli.reporting.exploits import Audit
@@ -29,19 +30,21 @@ log = logging.getLogger(__name__)
 def pilot(config: Config, prompts: int) -> dict[str, Any]:
     """docs/pilot.md describes the keys."""
     log_notes(config, processes=2)  # The run itself may have several, so no key is idle for that reason.
-    if not (config.teacher and config.has_rl) and not resolve.rewards_spec(config).functions:
+    if not (config.teacher and config.has_rl) and not has_rewards(config):
         raise UserError("There are no rewards to try. Add `trl.reward_funcs`, or check the examples with `validate`.")
     with ready_to_score(config, _starting_model(config)) as (run, parts, version):
         spec = replace(resolve.stream_spec(config), evaluation_group_size=config.trl.num_generations)
         batch = parts.evaluator(run, _tasks_to_try(run, prompts), spec).of_rl(steps_done=0, version=version)
     facts = {}
-    if run.rewards:
+    if not batch.episodes[0].rewards and not run.teacher:
+        raise UserError(f"`{min(run.trials)}` gave no reward in any episode. Return one, or add `trl.reward_funcs`.")
+    if batch.episodes[0].rewards:
         credit = resolve.credit_spec(config)
         assign_advantages(batch.groups, credit)
         audit = audit_rewards(run, batch.groups)
-        facts = Verdict(
-            batch, audit, credit.weights, credit.mask_truncated_completions, bool(config.warm_start)
-        ).as_facts()
+        report = resolve.report_spec(config)
+        weights = [report.weight_of(index, name) for index, name in enumerate(batch.episodes[0].rewards)]
+        facts = Verdict(batch, audit, weights, credit.mask_truncated_completions, bool(config.warm_start)).as_facts()
     return with_teacher(facts, batch) if run.teacher else facts
 
 
@@ -59,7 +62,7 @@ def _starting_model(config: Config) -> str | None:
 def _tasks_to_try(run: Run, count: int) -> TaskSet:
     """Where datasets have their own shares or rewards, a small one matters as much as a large one."""
     sources = [source for source, _ in run.training.tables]
-    if run.training.shares or len({source.reward_weights for source in sources}) > 1:
+    if run.training.shares or len({(source.reward_weights, source.player) for source in sources}) > 1:
         return some_tasks(run, math.ceil(count / len(sources)), of_each_dataset=True)
     return some_tasks(run, count)
 
@@ -78,7 +81,7 @@ def audit_rewards(run: Run, groups: Sequence[Group]) -> Audit:
     config = run.config
     auditor = Auditor(
         spec=resolve.rewards_spec(config),
-        rewards=run.rewards,
+        rewards=[reward for reward in run.rewards if not reward.takes_environments],
         renderer=run.renderer,
         decoder=run.decoder,
         group_size=config.trl.num_generations,
@@ -86,4 +89,9 @@ def audit_rewards(run: Run, groups: Sequence[Group]) -> Audit:
         total_steps=run.schedule.steps if run.schedule else 1,
         is_gdpo=config.is_gdpo,
     )
-    return auditor.audit(groups)
+    # Its made-up completions are single turns, which say nothing of how a whole episode is paid.
+    single = [group for group in groups if not group.task.player]
+    audit = auditor.audit(single) if single and run.rewards else Audit()
+    if len(single) < len(groups):
+        audit.gaps.append("it plays no episodes with an environment or an agent. Read the best ones in the report")
+    return audit

@@ -1,6 +1,6 @@
 """Load and check all that a run needs besides weights, so that a mistake costs seconds. Every command starts here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 import numpy as np
@@ -11,11 +11,13 @@ from rlcli.commands.choices import (
 )
 from rlcli.commands.early_checks import check_model, check_training
 from rlcli.commands.machine import check_machine
+from rlcli.commands.players import Playing, Trial
 from rlcli.commands.teacher import CheckedTeacher, Student, check_teacher
 from rlcli.commands.text import make_decoder, make_renderer
 from rlcli.commands.warm_start import WarmStart, check_warm_start, warn_of_other_renderings
 from rlcli.config import resolve
 from rlcli.config.notes import note_without_images
+from rlcli.config.players import players
 from rlcli.config.schedule import make_schedule
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout, ModelSpec, Schedule
@@ -25,7 +27,7 @@ from rlcli.data.identity import RunPrompts
 from rlcli.data.prompt_checks import warn_of_unread_variables
 from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
 from rlcli.data.task_set import TaskSet
-from rlcli.data.tasks import check_sources, load_examples, load_tasks, trained_prompts, warn_of_blanks
+from rlcli.data.tasks import check_sources, load_examples, load_tasks, prompt_limit, trained_prompts, warn_of_blanks
 from rlcli.data.tool_formats import ToolFormat
 from rlcli.models.loading import end_of_turn_ids, processor_for
 from rlcli.planning.workload import ModelSize
@@ -39,7 +41,9 @@ from rlcli.storage.run_prompts import read_run_prompts
 from rlcli.system.errors import Problems
 from rlcli.tools.toolbox import Tool, describe_tools
 from rlcli.training.optimizer import learning_rate_schedule
-from rlcli.types import Batch, Group
+from rlcli.types import Batch, Group, Message
+
+ROOM_FOR_AN_OPENING = 2048  # Tokens that an environment or an agent may add to a row's prompt, unless it is told more.
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Run:
     warm_start: WarmStart | None = None
     held_out_examples: ExampleSet | None = None  # For the held-out loss.
     teacher: CheckedTeacher | None = None
+    trials: dict[str, Trial] = field(default_factory=dict)  # Of each environment and agent, by its key.
 
     @property
     def trains(self) -> bool:
@@ -80,7 +85,30 @@ class Run:
 
     @property
     def longest_prompt(self) -> int:
-        return max(int(tasks.lengths.max()) for tasks in (self.training, self.evaluation) if tasks)
+        """Of the rows, or the longest that an environment or an agent may write."""
+        config = self.config
+        longest = max(int(tasks.lengths.max()) for tasks in (self.training, self.evaluation) if tasks)
+        if not players(config):
+            return longest
+        limit = prompt_limit(resolve.data_spec(config), context_length(config, self.model_config))
+        wanted = config.sequence_len or longest + ROOM_FOR_AN_OPENING
+        return min(wanted, limit[0]) if limit else wanted
+
+    @property
+    def first_prompt(self) -> str | list[Message]:
+        task = self.training[0]
+        return self.trials[task.player].episode.prompt or "" if task.player else task.prompt
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.rewards or self.trials)
+
+    @property
+    def playing(self) -> Playing:
+        steps = self.schedule.steps if self.schedule else 1
+        return Playing(
+            self.config, self.decoder, self.tools, self.tool_format, self.longest_prompt, self.rewards, steps
+        )
 
 
 def prepare(
@@ -165,10 +193,12 @@ def prepare(
         checkpoint=checkpoint,
         started_at=started_at,
     )
+    if players(config):
+        run = replace(run, trials=run.playing.try_out(sets, problems))
     if config.warm_start:
         run = _with_warm_start(run, to_imitate, problems)
     if config.teacher and config.has_rl and with_teacher:
-        student = Student(model, renderer, decoder, own_end_ids, sets)
+        student = Student(model, renderer, decoder, own_end_ids, sets, run.longest_prompt)
         run = replace(run, teacher=problems.attempt(check_teacher, config, student, run.trains, here))
     if not evaluated and not problems.found:
         problems.attempt(_check_best_metric, run)
@@ -195,7 +225,7 @@ def _with_warm_start(run: Run, to_imitate: TaskSet | None, problems: Problems) -
     positions = getattr(run.model_config.get_text_config(), "max_position_embeddings", None)
     if to_imitate and run.trains:
         run = replace(run, warm_start=problems.attempt(check_warm_start, config, to_imitate, writer, positions))
-    if run.warm_start and config.warm_start.datasets and config.has_rl:
+    if run.warm_start and config.warm_start.datasets and config.has_rl and not run.trials:
         warn_of_other_renderings(run.warm_start.examples.tasks, run.training)
     if run.evaluation and (run.trains or not config.has_rl):
         run = replace(run, held_out_examples=problems.attempt(usable_examples, run.evaluation, writer, positions))
@@ -206,6 +236,8 @@ def _check_best_metric(run: Run) -> None:
     """Against the keys of a made-up evaluation. Those that a reward logs itself are known only at a real one."""
     best = resolve.best_spec(run.config)
     if not best or not run.evaluation or any(reward.asks_for("log_metric") for reward in run.rewards):
+        return
+    if run.trials:  # So are the names of an environment's rewards.
         return
     batch = Batch([], labels=run.evaluation.labels)
     if run.rewards or run.teacher:

@@ -53,13 +53,15 @@ class Student:
     decoder: CompletionDecoder
     own_end_ids: list[int]  # Those in its files, at which it has learned to stop.
     sets: Sequence[TaskSet]
+    longest_prompt: int  # An environment or an agent may write longer ones than the rows have.
 
 
 def check_teacher(config: Config, student: Student, trains: bool, here: Problems) -> CheckedTeacher:
     """Where nothing is trained, a policy that is its own teacher is loaded a second time, as RL began."""
     teacher = config.teacher
     assert teacher
-    longest = _longest_prompt(student.sets, teacher.context_field)
+    room = student.longest_prompt - _longest_prompt(student.sets, None)
+    longest = _longest_prompt(student.sets, teacher.context_field) + room
     needed = longest + config.trl.max_completion_length
     if teacher.server:
         if any(tasks.most_images for tasks in student.sets):

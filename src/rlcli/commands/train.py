@@ -18,7 +18,7 @@ from rlcli.commands.warm_start import warm_start_config
 from rlcli.config import resolve
 from rlcli.config.schedule import make_layout
 from rlcli.config.schema import Config
-from rlcli.config.specs import Schedule
+from rlcli.config.specs import SEEDS, Schedule
 from rlcli.data.prompts import opening_of
 from rlcli.models.policy import Policy
 from rlcli.parallel.world import World, join_world
@@ -84,6 +84,7 @@ def open_trainer(
         # vLLM's noise floor comes from weights that no sync can have got wrong.
         parts.sampler.sync(_first_version(run))
         functions = resolve.rewards_spec(run.config).functions + resolve.tools_spec(run.config).functions
+        functions += [player.function for player in resolve.player_specs(run.config).values()]
         teacher = run.teacher.model if run.teacher else None
         inputs = fingerprint_inputs(run.model, functions, teacher)  # After loading, which may download the weights.
         if checkpoint:
@@ -154,7 +155,7 @@ def _rehearse(run: Run, engine: build.Engine) -> None:
     if engine.rl and run.schedule:
         trl = run.config.trl
         step_size = run.schedule.prompts_per_step, trl.num_generations, trl.max_completion_length
-        engine.rl.learner.rehearse(int(run.training.lengths.max()), *step_size)
+        engine.rl.learner.rehearse(run.longest_prompt if run.trials else int(run.training.lengths.max()), *step_size)
         if engine.teacher and run.teacher:
             engine.teacher.rehearse(run.teacher.longest_prompt, *step_size)
 
@@ -181,7 +182,7 @@ def _take_over_folder(run: Run, config: Config, schedule: Schedule, step: int) -
         run_folder.start_run(output, settings, run.started_at, resumed_from)
     with writing_to(output.folder):
         write_run_prompts(output.folder, run.prompts)
-        opening = Secrets.known().without_keys(opening_of(run.training[0].prompt))
+        opening = Secrets.known().without_keys(opening_of(run.first_prompt))
         replace(Record.read(output.folder), opening=opening).write(output.folder)
     return goes_on
 
@@ -212,6 +213,8 @@ def _describe(run: Run, config: Config, trainer: Trainer) -> str:
     trained = sum(parameter.numel() for parameter in policy.trained_parameters().values())
     where = f"{policy.hardware} ({policy.world.layout})" if policy.world.size > 1 else policy.hardware
     steps = f"prompts x {config.trl.num_generations} completions, from {len(run.training):,} prompts"
+    if config.datasets[0].path == SEEDS:
+        steps = f"seeds x {config.trl.num_generations} episodes"
     if run.warm_start and not config.has_rl:
         steps = f"examples, from {len(run.warm_start.examples):,}"
     held_out = f", {len(run.evaluation):,} held out" if run.evaluation else ""

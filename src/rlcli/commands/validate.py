@@ -18,11 +18,12 @@ from rlcli.commands.devices import (
 )
 from rlcli.commands.early_checks import check_model, check_training
 from rlcli.commands.pilot import audit_rewards, some_tasks
+from rlcli.commands.players import Trial
 from rlcli.commands.prepare import Run, check_without_tokenizer, context_length, prepare
 from rlcli.config import resolve
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
 from rlcli.config.schema import Config
-from rlcli.config.specs import Layout
+from rlcli.config.specs import SEEDS, Layout
 from rlcli.data.task_set import TaskSet
 from rlcli.data.tasks import prompt_limit
 from rlcli.models.hardware import select_hardware
@@ -83,6 +84,8 @@ def _prepared(config: Config, layout: Layout, described: list[Gpu], problems: Pr
 def _with_data(run: Run, layout: Layout, described: list[Gpu], problems: Problems, here: Problems) -> Facts:
     config, size = run.config, run.model_size
     limit = prompt_limit(resolve.data_spec(config), context_length(config, run.model_config))
+    if run.trials and (not limit or run.longest_prompt < limit[0]):
+        limit = run.longest_prompt, "unless `sequence_len` allows more"
     sets = {"training": run.training, "evaluation": run.evaluation}
     return {
         "example": _example(run),
@@ -90,6 +93,7 @@ def _with_data(run: Run, layout: Layout, described: list[Gpu], problems: Problem
         "prompts": {name: _lengths(tasks) for name, tasks in sets.items() if tasks},
         "prompt_limit": limit and {"tokens": limit[0], "reason": limit[1]},
         "datasets": _datasets(run),
+        "episodes": [_trial(key, trial) for key, trial in run.trials.items()],
         "warm_start": _warm_start(run),
         "teacher": _teacher(run),
         "plan": _plan(config, layout, run) | _devices(config, layout, described, size, run, problems, here),
@@ -110,6 +114,20 @@ def _datasets(run: Run) -> list[Facts]:
         }
         for (source, _), count, share in zip(tasks.tables, rows, shares, strict=True)
     ]
+
+
+def _trial(key: str, trial: Trial) -> Facts:
+    episode = trial.episode
+    return {
+        "key": key,
+        "origin": trial.task.origin,
+        "messages": episode.messages,
+        "last_observation": episode.last_observation,
+        "stop_reason": episode.stop_reason,
+        "rewards": episode.own_rewards or {},
+        "sequences": len(episode.sequences),
+        "error": episode.error,
+    }
 
 
 def _warm_start(run: Run) -> Facts | None:
@@ -140,7 +158,7 @@ def _teacher(run: Run) -> Facts | None:
 def _exploits(run: Run) -> list[Facts]:
     if not run.rewards or not run.config.has_rl:
         return []
-    if not all(reward.probe_scores or reward.is_model for reward in run.rewards):
+    if not all(reward.probe_scores or reward.is_model or reward.takes_environments for reward in run.rewards):
         log.info("The rewards were not audited, as one of them scored no probe.")
         return []
     tasks = some_tasks(run, ROWS_PER_DATASET, of_each_dataset=True)
@@ -178,8 +196,10 @@ def _without_data(config: Config, layout: Layout, gpus: list[Gpu], problems: Pro
 
 def _example(run: Run) -> Facts:
     probe = run.probes["datasets"][0]
+    if trial := run.trials.get(probe.task.player):
+        probe = Group(trial.task, [trial.episode])
     call = make_call(Reward(0, "", takes_any=True), [Group(probe.task, probe.episodes[:1])], total_steps=1)
-    prompt = run.renderer.render(probe.task)
+    prompt = probe.episodes[0].turns[0].context
     return {
         "origin": probe.task.origin,
         "rendered_prompt": run.renderer.tokenizer.decode(prompt.unexpanded_ids or prompt.ids),
@@ -206,7 +226,9 @@ def _lengths(tasks: TaskSet) -> Facts:
 def _plan(config: Config, layout: Layout, run: Run | None) -> Facts:
     prompts, steps, epochs = prompts_per_step(config, layout.data_parallel_size), config.max_steps, None
     if run and run.schedule:
-        steps, epochs = run.schedule.steps, run.schedule.steps * prompts / len(run.training)
+        steps = run.schedule.steps
+    if run and steps is not None and config.datasets[0].path != SEEDS:
+        epochs = steps * prompts / len(run.training)
     return {
         "algorithm": resolve.algorithm_name(config),
         "steps": steps,

@@ -42,6 +42,10 @@ class Section(BaseModel):
 
 
 class PathAlone(Section):
+    """An entry that may be written as its path alone."""
+
+    path: Text
+
     @model_validator(mode="before")
     @classmethod
     def _as_mapping(cls, data: Any) -> Any:

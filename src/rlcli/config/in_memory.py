@@ -17,6 +17,8 @@ from rlcli.system.errors import UserError, first_line
 PREFIX = "<python "
 DATASET_LISTS = ("datasets", "test_datasets", "warm_start.datasets")
 FUNCTION_LISTS = ("trl.reward_funcs", "rollout.tools", *(f"{key}.reward_funcs" for key in DATASET_LISTS))
+FACTORY = "trl.environment_factory"
+PLAYERS = ("rollout.environment", "rollout.agent", FACTORY, *(f"{key}.environment" for key in DATASET_LISTS))
 PLAIN_TYPES = str | int | float | None
 
 
@@ -84,7 +86,7 @@ def without_objects(data: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
             if key.endswith((".path", ".type")):
                 return name_for(value, path)
             entry = {"path": name_for(value, path)}
-            return entry if isinstance(path[-1], int) else [entry]
+            return entry if isinstance(path[-1], int) or _is_a_player(key) else [entry]
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, Mapping):
@@ -103,7 +105,12 @@ def _is_wanted(key: str, value: Any) -> bool:
     if key in DATASET_LISTS or (list_key in DATASET_LISTS and name == "path"):
         return _is_dataset(value)
     is_transform = list_key in DATASET_LISTS and name == "type"
-    return callable(value) and (is_transform or key.removesuffix(".path") in FUNCTION_LISTS)
+    entry = key.removesuffix(".path")
+    return callable(value) and (is_transform or entry in FUNCTION_LISTS or _is_a_player(entry))
+
+
+def _is_a_player(key: str) -> bool:
+    return key in PLAYERS or key.rpartition(".")[0] == FACTORY
 
 
 def _is_dataset(value: Any) -> bool:

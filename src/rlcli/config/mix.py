@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from rlcli.config import in_memory
 from rlcli.config.schema import Config
 from rlcli.config.sections import DatasetConfig
+from rlcli.config.specs import SEEDS
 from rlcli.config.trl_section import RewardConfig
 
 _EXTENSIONS = re.compile(r"(\.[a-z]+\d?)+$", re.IGNORECASE)
@@ -31,6 +32,9 @@ def labels_of(entries: Sequence[DatasetConfig]) -> list[str]:
 def _possible_labels(entry: DatasetConfig, number: int) -> Iterator[str]:
     if entry.label:
         yield entry.label
+        return
+    if entry.path == SEEDS:
+        yield "seeds"
         return
     path = PurePosixPath(urlsplit(entry.path).path if "://" in entry.path else entry.path)
     stem = _EXTENSIONS.sub("", path.name) or "data"

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import chain
 
 from rlcli.config.axolotl.templates import template_note
-from rlcli.config.mix import reward_lists, reward_table
+from rlcli.config.mix import reward_lists
+from rlcli.config.players import AGENT, ENVIRONMENT, FACTORY, has_rewards, player_keys
 from rlcli.config.schema import Config
 from rlcli.config.trl_section import TrlConfig
 
@@ -49,7 +50,7 @@ def doubtful_values(config: Config) -> Iterator[str]:
         yield "`trl.top_k` is 1, so a group's completions are all the same and nothing is learned. Raise it, or use 0."
     if config.warm_start and config.warm_start.learning_rate == 0:
         yield "`warm_start.learning_rate` is 0, so the supervised steps will change nothing. Raise it."
-    if config.has_rl and config.trl.num_generations == 1 and config.teacher and reward_table(config).rewards:
+    if config.has_rl and config.trl.num_generations == 1 and config.teacher and has_rewards(config):
         yield "`trl.num_generations` is 1, so the rewards are logged but teach nothing. To learn from them, raise it."
     yield from _doubtful_loss(config.trl)
     texts = {f"rollout.stop[{index}]": stop for index, stop in enumerate(config.rollout.stop)}
@@ -93,6 +94,8 @@ def config_notes(config: Config, processes: int = 1) -> Iterator[str]:
     for index, source in enumerate(config.warm_start.datasets if config.warm_start else []):
         if source.reward_funcs or source.reward_weights:
             yield f"No effect on examples, which are not scored: the rewards of warm_start.datasets[{index}]."
+        if source.environment:
+            yield f"No effect on examples, which are not played: warm_start.datasets[{index}].environment."
     if config.updates_per_step > 1 and config.has_rl:
         yield (
             f"Each step makes {config.updates_per_step} updates. "
@@ -117,9 +120,13 @@ def _idle_in_sources(config: Config) -> Iterator[tuple[str, list[str]]]:
     elif config.teacher:
         yield "with a `teacher`, from whom every group learns", filters
     if not any(listed.rewards for listed in lists):
-        yield "without rewards", ["rewards", "trl.scale_rewards", "objective.max_reward_clip"]
-    elif all(listed.key != "trl" for listed in lists):
+        yield "without reward functions", ["rewards"]
+    if not has_rewards(config):
+        yield "without rewards", ["trl.scale_rewards", "objective.max_reward_clip"]
+    if all(listed.key != "trl" for listed in lists):
         yield "as every dataset has its own", ["trl.reward_funcs", "trl.reward_weights"]
+    of_the_run = {ENVIRONMENT, AGENT, FACTORY} - set(player_keys(config).values())
+    yield "as every dataset has its own `environment`", sorted(of_the_run)
     best = ["metric_for_best_model", "greater_is_better"]
     if not config.has_held_out_data:
         yield "without evaluation data", ["load_best_model_at_end", "early_stopping_patience", *best]
@@ -207,7 +214,13 @@ def _idle_in_rollouts(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield "as the lag of `rollout.async_steps` is always corrected", ["trl.vllm_importance_sampling_correction"]
     if not rollout.tools:
         limits = ("max_tool_calls", "tool_timeout", "max_tool_output", "tool_workers")
-        yield "without `rollout.tools`", [*(f"rollout.{key}" for key in limits), "trl.max_tool_calling_iterations"]
+        yield "without `rollout.tools`", [f"rollout.{key}" for key in limits]
+    if not rollout.tools and not config.trl.environment_factory:
+        yield "without `rollout.tools`", ["trl.max_tool_calling_iterations"]
+    if not player_keys(config):
+        yield "without an environment or an agent", ["rollout.turn_timeout", "rollout.max_concurrent_episodes"]
+    if not player_keys(config) and not rollout.tools:
+        yield "as every episode is a single turn", ["rollout.max_turns", "rollout.max_turn_length"]
     if not config.rewards.workers:
         yield "with `rewards.workers: 0`", ["rewards.timeout"]
 

@@ -8,14 +8,18 @@ from typing import Any, TypeVar
 
 from rlcli.config import specs
 from rlcli.config.code_paths import transform_path
+from rlcli.config.fields import PathAlone
 from rlcli.config.mix import labels_of, reward_table
+from rlcli.config.players import FACTORY, has_rewards, player_keys, players, routes
 from rlcli.config.schema import Config
-from rlcli.config.sections import DatasetConfig, ObjectiveConfig, ToolConfig
+from rlcli.config.sections import DatasetConfig, ObjectiveConfig
 from rlcli.config.specs import FunctionSpec
-from rlcli.config.trl_section import RewardConfig, TrlConfig
+from rlcli.config.trl_section import TrlConfig
 from rlcli.system.secrets import hide_in_data
 
 Spec = TypeVar("Spec")
+
+JUDGE_PATHS = ("rlcli.rewards.judge", "rlcli.rewards:judge")
 
 
 def _copy(spec: type[Spec], *sections: object, **given: Any) -> Spec:
@@ -64,7 +68,7 @@ def tokenizer_spec(config: Config) -> specs.TokenizerSpec:
 
 def samples_anything(config: Config) -> bool:
     """Plain SFT samples only to evaluate with rewards."""
-    return config.has_rl or (config.has_held_out_data and bool(reward_table(config).rewards))
+    return config.has_rl or (config.has_held_out_data and has_rewards(config))
 
 
 def room_for_completion(config: Config) -> int:
@@ -98,13 +102,23 @@ def _dataset_specs(
             )
         place = {"key": key, "index": index, "is_for_evaluation": list_key == "test_datasets", "label": label}
         use = {"transform": transform, "reward_weights": weights.get(key, ()), "ends_in_answers": end_in_answers}
+        player = player_keys(config).get(key, "")
+        play = {"player": player, "routes": routes(config) if player == FACTORY else ()}
         sources.append(
-            _copy(specs.DatasetSpec, entry, search=config.search, in_memory=objects.get(entry.path), **place, **use)
+            _copy(
+                specs.DatasetSpec,
+                entry,
+                search=config.search,
+                in_memory=objects.get(entry.path),
+                **place,
+                **use,
+                **play,
+            )
         )
     return sources
 
 
-def _function_specs(config: Config, entries: Mapping[str, RewardConfig | ToolConfig]) -> list[FunctionSpec]:
+def _function_specs(config: Config, entries: Mapping[str, PathAlone]) -> list[FunctionSpec]:
     objects = config._origin.objects
     return [
         _copy(FunctionSpec, entry, config, key=key, in_memory=objects.get(entry.path)) for key, entry in entries.items()
@@ -114,12 +128,26 @@ def _function_specs(config: Config, entries: Mapping[str, RewardConfig | ToolCon
 def rewards_spec(config: Config) -> specs.RewardsSpec:
     table = reward_table(config)
     functions = _function_specs(config, table.rewards)
-    return _copy(specs.RewardsSpec, config.rewards, config, functions=functions, weights=table.usual_weights)
+    own = {"weights": table.usual_weights, "has_environments": bool(config.trl.environment_factory)}
+    return _copy(specs.RewardsSpec, config.rewards, config, functions=functions, **own)
 
 
 def tools_spec(config: Config) -> specs.ToolsSpec:
     functions = _function_specs(config, {f"rollout.tools[{i}]": tool for i, tool in enumerate(config.rollout.tools)})
-    return _copy(specs.ToolsSpec, config.rollout, config.trl, functions=functions)
+    return _copy(specs.ToolsSpec, config.rollout, functions=functions)
+
+
+def player_specs(config: Config) -> dict[str, specs.PlayerSpec]:
+    found = players(config)
+    functions = _function_specs(config, {key: player.entry for key, player in found.items()})
+    return {
+        function.key: specs.PlayerSpec(kind, function, getattr(entry, "weights", {}))
+        for function, (kind, entry) in zip(functions, found.values(), strict=True)
+    }
+
+
+def episode_limits(config: Config, longest_prompt: int | None = None) -> specs.EpisodeLimits:
+    return _copy(specs.EpisodeLimits, config.rollout, config.trl, longest_prompt=longest_prompt)
 
 
 def sampling_spec(config: Config) -> specs.SamplingSpec:
@@ -159,7 +187,14 @@ def stream_spec(config: Config) -> specs.StreamSpec:
 
 def credit_spec(config: Config) -> specs.CreditSpec:
     corrects = bool(config.trl.use_vllm) and config.corrects_sampler
-    own = {"weights": reward_table(config).usual_weights, "is_gdpo": config.is_gdpo, "corrects_every_token": corrects}
+    table = reward_table(config)
+    judges = tuple(index for index, reward in enumerate(table.rewards.values()) if reward.path in JUDGE_PATHS)
+    own = {
+        "weights": table.usual_weights,
+        "is_gdpo": config.is_gdpo,
+        "corrects_every_token": corrects,
+        "judges": judges,
+    }
     return _copy(specs.CreditSpec, config.objective, config.trl, **own)
 
 
@@ -214,7 +249,7 @@ def best_spec(config: Config) -> specs.BestSpec | None:
     if not config.tracks_best:
         return None
     usual = "teacher/kl" if config.has_rl else "loss"
-    if reward_table(config).rewards:
+    if has_rewards(config):
         usual = "reward"
     metric = re.sub("^eval[_/]", "", config.metric_for_best_model or usual)  # transformers' prefix.
     is_greater_better = config.greater_is_better
@@ -231,7 +266,7 @@ def algorithm_name(config: Config) -> str:
     of_rewards = "GDPO" if config.is_gdpo else "GRPO"
     if not config.teacher:
         return of_rewards
-    return f"{of_rewards} and distillation" if reward_table(config).rewards else "distillation"
+    return f"{of_rewards} and distillation" if has_rewards(config) else "distillation"
 
 
 def report_spec(config: Config) -> specs.ReportSpec:
@@ -250,6 +285,10 @@ def report_spec(config: Config) -> specs.ReportSpec:
         is_supervised=not config.has_rl,
         has_teacher=config.has_rl and config.teacher is not None,
         best=best_spec(config),
+        has_rewards=has_rewards(config),
+        player_weights={
+            name: weight for spec in player_specs(config).values() for name, weight in spec.weights.items()
+        },
         is_model_local=config.find(config.base_model) is not None,
         wandb=wandb if config.logs_to_wandb else None,
     )

@@ -13,6 +13,7 @@ from rlcli.config.code_paths import (
     transform_problem,
 )
 from rlcli.config.mix import labels_of, reward_lists, reward_table
+from rlcli.config.players import broken_player_rules, has_rewards, player_keys
 from rlcli.config.schema import Config
 
 
@@ -20,6 +21,7 @@ def broken_rules(config: Config) -> Iterator[str]:
     trl = config.trl
     yield from _broken_rewards(config)
     yield from _broken_mix(config)
+    yield from broken_player_rules(config)
     yield from _broken_teacher(config)
     if config.rl == "gdpo" and trl.multi_objective_aggregation == "sum_then_normalize":
         yield (
@@ -64,13 +66,14 @@ def broken_rules(config: Config) -> Iterator[str]:
 
 
 def _broken_rewards(config: Config) -> Iterator[str]:
-    lists, needs_rewards = reward_lists(config), config.has_rl and not config.teacher
+    lists, played = reward_lists(config), player_keys(config)
+    needs_rewards = config.has_rl and not config.teacher
     given = {"trl": (config.trl.reward_weights, config.trl.reward_funcs)}
     given |= {key: (config.all_datasets[key].reward_weights, listed.rewards) for key, listed in lists.items()}
     for key, (weights, rewards) in given.items():
         if weights is not None and len(weights) != len(rewards):
             yield f"`{key}.reward_weights` has {len(weights)} values for {len(rewards)} rewards. Give one each."
-        elif weights is not None and not any(weights) and needs_rewards:
+        elif weights is not None and not any(weights) and needs_rewards and not played:
             yield f"`{key}.reward_weights` are all 0, so nothing would be learned. Raise at least one."
     if not needs_rewards:
         return
@@ -78,9 +81,13 @@ def _broken_rewards(config: Config) -> Iterator[str]:
         yield (
             "`trl.num_generations` must be at least 2, because a completion is judged against the others in its group."
         )
-    unscored = [key for key, listed in lists.items() if not listed.rewards]
+    unscored = [key for key, listed in lists.items() if not listed.rewards and key not in played]
     if len(unscored) == len(lists):
-        advice = "For supervised steps alone, set `max_steps: 0`" if config.warm_start else "Or set a `teacher`"
+        advice = (
+            "For supervised steps alone, set `max_steps: 0`"
+            if config.warm_start
+            else "Or set a `teacher` or a `rollout.environment`"
+        )
         yield f"`trl.reward_funcs` is missing. List the rewards, each as a path such as `rewards.score`. {advice}."
     elif unscored:
         yield f"`{unscored[0]}` has no rewards. Give it `reward_funcs`, or give the run `trl.reward_funcs`."
@@ -102,7 +109,7 @@ def _broken_mix(config: Config) -> Iterator[str]:
 def _broken_teacher(config: Config) -> Iterator[str]:
     if not (teacher := config.teacher) or not config.has_rl:
         return
-    if teacher.is_the_policy and not teacher.context_field and not reward_table(config).rewards:
+    if teacher.is_the_policy and not teacher.context_field and not has_rewards(config):
         yield "`teacher` is the model itself, which knows nothing more. Set its `model`, `server` or `context_field`."
     if teacher.server and config.trl.temperature != 1:
         yield (

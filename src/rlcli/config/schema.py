@@ -29,7 +29,7 @@ from rlcli.config.sections import (
     VllmConfig,
     WarmStartConfig,
 )
-from rlcli.config.specs import OptimizerName, ResizeAlgorithm, SearchPath
+from rlcli.config.specs import SEEDS, OptimizerName, ResizeAlgorithm, SearchPath
 from rlcli.config.trl_section import TrlConfig
 
 ImageSide = Annotated[Count, Field(le=8000)]
@@ -45,6 +45,11 @@ LrScheduler = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+
+
+def _names_a_player(data: dict[str, Any]) -> bool:
+    keys = ("rollout", "environment"), ("rollout", "agent"), ("trl", "environment_factory")
+    return any(isinstance(data.get(section), dict) and data[section].get(key) for section, key in keys)
 
 
 class Config(Section):
@@ -85,7 +90,7 @@ class Config(Section):
     objective: ObjectiveConfig = ObjectiveConfig()
 
     datasets: Annotated[list[DatasetConfig], Field(min_length=1)]
-    """The training data."""
+    """The training data. With an environment or an agent, and `max_steps`, it may be left out."""
     test_datasets: list[DatasetConfig] = []
     """The evaluation data, with the keys of `datasets`."""
     val_set_size: NonNegative = 0.0
@@ -253,6 +258,8 @@ class Config(Section):
         warm_start, steps = data.get("warm_start"), data.get("max_steps")
         if steps in (-1, "") or (steps == 0 and warm_start is None):  # As in Axolotl, these mean unset.
             del data["max_steps"]
+        if not data.get("datasets") and _names_a_player(data):
+            data["datasets"] = [{"path": SEEDS}]
         if data.get("max_steps") == 0 or "teacher" in data:
             return {"rl": "grpo"} | data
         return data

@@ -23,6 +23,15 @@ from rlcli.config.fields import (
 from rlcli.config.trl_section import RewardConfig
 
 
+class PlayerConfig(PathAlone):
+    path: Text
+    """`module.name` or `file.py:name`, or a built-in one such as `rlcli.environments.textarena`."""
+    kwargs: dict[str, Any] | None = None
+    """Arguments for it."""
+    weights: dict[Label, Number] = {}
+    """The weights of the rewards that it gives, by name. Any other has weight 1."""
+
+
 class DatasetConfig(Section):
     path: Text
     """A Hub id, a folder, or a JSONL, JSON, CSV, TSV, Parquet, Arrow or text file, which may be at a URL."""
@@ -50,6 +59,8 @@ class DatasetConfig(Section):
     """This dataset's rewards, in place of `trl.reward_funcs`."""
     reward_weights: list[Number] | None = None
     """Their weights. Unset: all 1, or `trl.reward_weights` for the run's rewards."""
+    environment: PlayerConfig | None = None
+    """This dataset's environment, with the keys of `rollout.environment`, in place of the run's."""
 
 
 class WarmStartConfig(Section):
@@ -179,13 +190,25 @@ class RolloutConfig(Section):
     tools: Annotated[list[ToolConfig], BeforeValidator(listed)] = []
     """Functions that the model may call: each a path, or a mapping with `path` and `kwargs`."""
     max_tool_calls: Count = 8
-    """The most calls in one completion."""
+    """The most calls in one episode. It does not count the methods of a `trl.environment_factory`."""
     tool_timeout: Positive = 30
     """Seconds that one call may take."""
     max_tool_output: Count = 2000
     """Characters of a result that the model gets. The middle of a longer one is left out."""
     tool_workers: Annotated[Count, Field(le=256)] = 4
     """Processes that run tools. Each makes one call at a time of a plain tool, and any number of an async one."""
+    environment: PlayerConfig | None = None
+    """A class or factory whose objects have `reset` and `step`: a path, or a mapping with the keys below."""
+    agent: PlayerConfig | None = None
+    """A function that plays an episode through an OpenAI-compatible endpoint, with the keys of `environment`."""
+    max_turns: Count | None = None
+    """The most turns that the model takes in an episode. Unset: until `trl.max_completion_length` is used up."""
+    max_turn_length: Count | None = None
+    """The most tokens in one of several turns. Unset: what is left of `trl.max_completion_length`."""
+    turn_timeout: Positive = 300
+    """Seconds for one call of an environment, and for an agent to make its next request or to return."""
+    max_concurrent_episodes: Annotated[Count, Field(le=8192)] = 256
+    """Episodes of environments and agents that run at once, each in a process of its own."""
 
     @property
     def versions_in_flight(self) -> int:

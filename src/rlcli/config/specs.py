@@ -16,6 +16,9 @@ CorrectionMode = Literal["token_truncate", "token_mask", "sequence_truncate", "s
 RewardScale = Literal["group", "batch", "none", "mean"]
 ResizeAlgorithm = Literal["bilinear", "bicubic", "lanczos"]
 OptimizerName = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"]
+PlayerKind = Literal["environment", "agent", "factory"]  # The last is TRL's kind of environment.
+
+SEEDS = "<seeds>"  # The path of a dataset of empty rows, for an environment or an agent that needs only its seed.
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,8 @@ class DatasetSpec:
     reward_weights: tuple[float | None, ...]  # Of all the run's rewards. None for those that it does not list.
     ends_in_answers: bool  # Its conversations hold what the warm start imitates, which is no part of the prompt.
     in_memory: InMemory | None
+    player: str = ""  # The key of its environment or agent.
+    routes: tuple[str, ...] = ()  # If that is a mapping, its names, among which the column `environment` chooses.
 
 
 @dataclass(frozen=True)
@@ -173,16 +178,36 @@ class RewardsSpec:
     on_error: Literal["fail", "skip"]
     seed: int
     trust_remote_code: bool
+    has_environments: bool  # Of TRL's kind, which a reward may ask for.
 
 
 @dataclass(frozen=True)
 class ToolsSpec:
     functions: list[FunctionSpec]
-    max_tool_calls: int
-    max_tool_calling_iterations: int | None
     max_tool_output: int
     tool_timeout: float
     tool_workers: int
+
+
+@dataclass(frozen=True)
+class PlayerSpec:
+    """An environment or an agent: the user's side of an episode."""
+
+    kind: PlayerKind
+    function: FunctionSpec
+    weights: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EpisodeLimits:
+    max_completion_length: int
+    max_turns: int | None
+    max_turn_length: int | None
+    max_tool_calls: int
+    max_tool_calling_iterations: int | None
+    turn_timeout: float
+    max_concurrent_episodes: int
+    longest_prompt: int | None  # Of those that an environment or an agent writes.
 
 
 @dataclass(frozen=True)
@@ -241,6 +266,7 @@ class CreditSpec:
     max_completion_length: int
     mask_truncated_completions: bool
     corrects_every_token: bool  # Otherwise only the tokens from older weights get an importance ratio.
+    judges: tuple[int, ...] = ()  # The rewards whose missing scores are unknown ones, and so must not count as 0.
 
     @property
     def is_supervised(self) -> bool:
@@ -394,6 +420,12 @@ class ReportSpec:
     is_supervised: bool
     has_teacher: bool
     best: BestSpec | None
+    has_rewards: bool
+    player_weights: dict[str, float]
+
+    def weight_of(self, index: int, name: str) -> float:
+        """The reward functions come first, and then the rewards that environments and agents name."""
+        return self.weights[index] if index < len(self.weights) else self.player_weights.get(name, 1.0)
 
     @property
     def tuning(self) -> str:

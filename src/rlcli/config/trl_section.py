@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
 from rlcli.config.fields import (
     Count,
@@ -30,9 +30,30 @@ class RewardConfig(PathAlone):
     """Arguments for a factory or class that makes the reward, or further arguments for the reward itself."""
 
 
+class FactoryConfig(PathAlone):
+    path: Text
+    """A class or factory as TRL takes it, as `module.Class` or `file.py:Class`."""
+    kwargs: dict[str, Any] | None = None
+    """Arguments for it."""
+
+
+def _one_or_by_name(value: Any) -> Any:
+    try:
+        if isinstance(value, dict) and value and not value.keys() & {"path", "kwargs"}:
+            return {str(name): FactoryConfig.model_validate(entry) for name, entry in value.items()}
+        return FactoryConfig.model_validate(value)
+    except ValidationError:
+        raise ValueError(
+            "should be a path, a mapping with `path` and `kwargs`, or a mapping of names to those"
+        ) from None
+
+
+Factories = Annotated[FactoryConfig | dict[str, FactoryConfig], BeforeValidator(_one_or_by_name)]
+
+
 class TrlConfig(Section):
     reward_funcs: Annotated[list[RewardConfig], BeforeValidator(listed)] = []
-    """The rewards: each a path, or a mapping with `path`, `name` and `kwargs`. RL needs them, or a `teacher`."""
+    """The rewards: each a path, or a mapping with `path`, `name` and `kwargs`. RL needs them, or another signal."""
     reward_weights: list[Number] | None = None
     """One weight per reward. Unset: all 1."""
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] | None = None
@@ -62,6 +83,8 @@ class TrlConfig(Section):
     """Variables for the chat template, such as `enable_thinking: false`."""
     max_tool_calling_iterations: Whole | None = None
     """The most turns whose tool calls are run. `rollout.max_tool_calls` applies too."""
+    environment_factory: Factories | None = None
+    """An environment whose methods are tools, as in TRL. Or a mapping of them, chosen by the column `environment`."""
 
     use_vllm: bool | None = None
     """Generate with vLLM. Unset: if vLLM and a GPU are both present, and it fits."""

@@ -13,7 +13,12 @@ from itertools import groupby
 from typing import Any
 
 from rlcli.data.cells import cell_text
-from rlcli.data.messages import ANSWERING_ROLES, as_conversation, parse_cell, text_of, without_padding
+from rlcli.data.messages import (
+    ANSWERING_ROLES,
+    as_conversation,
+    text_of,
+    with_readable_calls,
+)
 from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.data.tool_formats import TagFormat, ToolFormat
 from rlcli.data.turn_end import MARK, after_answer
@@ -35,7 +40,7 @@ class ExampleWriter:
         answer = self._answer(task)
         if isinstance(task.prompt, str):
             return self._plain_example(task, answer)
-        messages = _with_readable_calls([*task.prompt, *answer])
+        messages = with_readable_calls([*task.prompt, *answer])
         roles = [message["role"] for message in messages]
         # The prompt's own answers, such as few-shot ones, are trained only if no column is named for the response.
         earliest = len(task.prompt) if self.response_field else 1
@@ -187,36 +192,6 @@ def _after_opened_reasoning(text: str, prompt: str) -> str:
         return text
     text = re.sub(rf"^\s*<{opened[1]}>\n?", "", text)
     return text if f"</{opened[1]}>" in text else f"\n</{opened[1]}>\n\n{text}"
-
-
-def _with_readable_calls(messages: list[Message]) -> list[Message]:
-    """OpenAI's format has a call's arguments as JSON text and no name on a result. Templates want both otherwise."""
-    readable, unanswered = [], list[Message]()
-    for message in messages:
-        if message["role"] == "assistant":
-            unanswered = list(map(_readable_call, message.get("tool_calls") or []))
-            message = {"content": ""} | message | {"tool_calls": list(unanswered)}
-            if not unanswered:
-                del message["tool_calls"]
-        elif message["role"] == "tool":
-            own = [call for call in unanswered if call.get("id") == message.get("tool_call_id")] or unanswered
-            message = {"name": own[0]["function"]["name"] if own else "tool"} | message
-            unanswered = [call for call in unanswered if call is not own[0]]
-        readable.append(message)
-    return readable
-
-
-def _readable_call(call: Any) -> Message:
-    call = call if isinstance(call, dict) else {}
-    function = call.get("function") or call
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str) and isinstance(parsed := parse_cell(arguments), dict):
-        arguments = parsed
-    readable = {
-        "type": "function",
-        "function": {"name": str(function.get("name")), "arguments": without_padding(arguments)},
-    }
-    return readable | ({"id": call["id"]} if call.get("id") else {})
 
 
 def _one_call_a_turn(exchange: list[Message]) -> Iterator[Message]:

@@ -83,6 +83,8 @@ def without_held_out_prompts(examples: TaskSet, evaluation: TaskSet | None) -> T
 
 def _questions(task: Task) -> list[int]:
     """An identity for the prompt up to each message of the user's, whatever the system prompt."""
+    if task.player:  # Its prompt is not yet written.
+        return []
     if isinstance(task.prompt, str):
         return [prompt_identity(task.prompt)]
     said = [message for message in task.prompt if message["role"] != "system"]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlcli.data.messages import ROLE_ALIASES
-from rlcli.types import Image, Message
+from rlcli.types import Image, Message, Task
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,14 @@ def prompt_identity(
     content = [list(map(_essence, prompt)), [image.digest for image in images], _canonical(template_inputs)]
     digest = hashlib.blake2b(json.dumps(content).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big")
+
+
+def task_identity(task: Task) -> int:
+    """An environment or an agent makes its prompt from the whole row. An empty row stands for seeds of its own."""
+    inputs = task.template_inputs
+    if task.player:
+        inputs = {"columns": task.columns, "origin": None if task.prompt or task.columns else task.origin}
+    return prompt_identity(task.prompt, task.images, inputs)
 
 
 def _essence(message: Message) -> list[str]:

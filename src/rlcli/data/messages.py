@@ -152,3 +152,33 @@ def without_padding(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_padding(item) for key, item in value.items() if item is not None or key == "default"}
     return value
+
+
+def with_readable_calls(messages: list[Message]) -> list[Message]:
+    """OpenAI's format has a call's arguments as JSON text and no name on a result. Templates want both otherwise."""
+    readable, unanswered = [], list[Message]()
+    for message in messages:
+        if message["role"] == "assistant":
+            unanswered = list(map(_readable_call, message.get("tool_calls") or []))
+            message = {"content": ""} | message | {"tool_calls": list(unanswered)}
+            if not unanswered:
+                del message["tool_calls"]
+        elif message["role"] == "tool":
+            own = [call for call in unanswered if call.get("id") == message.get("tool_call_id")] or unanswered
+            message = {"name": own[0]["function"]["name"] if own else "tool"} | message
+            unanswered = [call for call in unanswered if call is not own[0]]
+        readable.append(message)
+    return readable
+
+
+def _readable_call(call: Any) -> Message:
+    call = call if isinstance(call, dict) else {}
+    function = call.get("function") or call
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str) and isinstance(parsed := parse_cell(arguments), dict):
+        arguments = parsed
+    readable = {
+        "type": "function",
+        "function": {"name": str(function.get("name")), "arguments": without_padding(arguments)},
+    }
+    return readable | ({"id": call["id"]} if call.get("id") else {})

@@ -33,14 +33,33 @@ def read_task(record: Record, source: DatasetSpec, renderer: Renderer) -> Task:
     """The row as it is, without anything that the config adds to its prompt."""
     column = prompt_column(source, record.row)
     others = {name: value for name, value in record.row.items() if name not in (column, "prompt")}
-    prompt, answer = _read_prompt(record, column, renderer), list[Message]()
+    prompt: str | list[Message] = ""  # An environment or an agent may write all of it.
+    answer: list[Message] = []
+    if needs_prompt(source) or record.row.get(column):
+        prompt = _read_prompt(record, column, renderer)
     if source.ends_in_answers:
         prompt, answer = _apart_from_answer(prompt, others, renderer)
     prompt, images = place_images(prompt, others, source, record.origin)
     refuse_other_media(prompt, others, bool(images), record.origin)
     columns = {name: with_images_as_objects(value) for name, value in record.row.items() if name != "prompt"}
     inputs = read_template_inputs(others, record.origin)
-    return Task(prompt, columns, record.origin, source.label, images, inputs, answer, source.reward_weights)
+    use = source.reward_weights, _player_of(record, source)
+    return Task(prompt, columns, record.origin, source.label, images, inputs, answer, *use)
+
+
+def needs_prompt(source: DatasetSpec) -> bool:
+    return bool(source.prompt_field or not source.player)
+
+
+def _player_of(record: Record, source: DatasetSpec) -> str:
+    if not source.routes:
+        return source.player
+    if (name := record.row.get("environment")) not in source.routes:
+        raise UserError(
+            f"{record.origin}: `environment` is {name!r:.80}, but `{source.player}` has {', '.join(source.routes)}. "
+            "Give each row one of those names."
+        )
+    return f"{source.player}.{name}"
 
 
 def _apart_from_answer(
@@ -91,6 +110,10 @@ def as_configured(task: Task, source: DatasetSpec, renderer: Renderer) -> Task:
     if source.system_prompt and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": source.system_prompt}, *prompt]
     return replace(task, prompt=prompt)
+
+
+def as_chat(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def opening_of(prompt: str | list[Message]) -> str | list[Message]:

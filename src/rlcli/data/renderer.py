@@ -1,5 +1,6 @@
 """The tokenizer and its chat template: prompts to token ids, and completions back to text, for every sampler."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message, ModelInput, StopReason, Task
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # A template's marker, such as `<|im_end|>` or `[/INST]`.
+MOST_CHARACTERS_PER_TOKEN = 128
 _CALL_OF_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -54,6 +56,13 @@ class Renderer:
     def template_words(self) -> set[str]:
         """The template reads no variable, and knows no role, that is not among these."""
         return set(re.findall(r"\w+", self.template_source))
+
+    def offering(self, tools: list[dict[str, Any]], instructions: str = "") -> "Renderer":
+        """A copy that tells the model of other tools, through the template or else in `instructions`."""
+        other = copy.copy(self)
+        other._template_kwargs = {**self._template_kwargs, "tools": tools or None}
+        other._instructions = instructions
+        return other
 
     def fix_date(self, now: datetime) -> None:
         """Some templates write today's date, with which a prompt would change at midnight and on resuming."""

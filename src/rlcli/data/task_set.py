@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,16 @@ class TaskSet:
 
     def first_of_each_dataset(self) -> list[Task]:
         return [self[index] for index in np.unique(self.dataset_numbers, return_index=True)[1].tolist()]
+
+    def played_with(self, player: str, count: int) -> list[Task]:
+        """The first tasks of an environment or an agent."""
+        numbers = [
+            number
+            for number, (source, _) in enumerate(self.tables)
+            if source.player and player.startswith(source.player)
+        ]
+        tasks = map(self.__getitem__, np.flatnonzero(np.isin(self.dataset_numbers, numbers)).tolist())
+        return list(islice((task for task in tasks if task.player == player), count))
 
     def select(self, mask: NDArray[Any]) -> "TaskSet":
         return replace(self, entries=self.entries[mask], identities=self.identities[mask])

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlcli.config.specs import DatasetSpec, DataSpec
+from rlcli.config.specs import SEEDS, DatasetSpec, DataSpec
 from rlcli.data.cells import cell_text
 from rlcli.data.held_out import hold_out, hold_out_again, without_held_out_prompts, without_trained_prompts
-from rlcli.data.identity import RunPrompts, prompt_identity
+from rlcli.data.identity import RunPrompts, task_identity
 from rlcli.data.images import embedded_images
 from rlcli.data.prompt_checks import PromptChecker
-from rlcli.data.prompts import as_configured, prompt_column, read_task
-from rlcli.data.renderer import Renderer
+from rlcli.data.prompts import as_configured, needs_prompt, prompt_column, read_task
+from rlcli.data.renderer import MOST_CHARACTERS_PER_TOKEN, Renderer
 from rlcli.data.sources import read_source
 from rlcli.data.table import BadRows, Record, Table
 from rlcli.data.task_set import TaskSet
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 ROWS_PER_CHUNK = 1000  # The fingerprints in stored checkpoints depend on this.
 CHARACTERS_PER_BATCH = 2**20  # Tokenising takes about a hundred bytes of memory for each.
-MOST_CHARACTERS_PER_TOKEN = 128
+SEED_ROWS = 1000
 
 
 def prompt_limit(spec: DataSpec, context_length: int | None) -> tuple[int, str] | None:
@@ -114,11 +114,11 @@ class _Loader:
         tables, problems = [], Problems()
         for source in sources:
             with problems.collecting():
-                records = read_source(source)
+                records = self._seed_rows() if source.path == SEEDS else read_source(source)
                 if source.transform:
                     transform = Transform(source.transform, self._spec.settings, source.index, self._renderer.tokenizer)
                     records = transform.apply(records, source.prompt_field)
-                if self._spec.dataset_exact_deduplication:
+                if self._spec.dataset_exact_deduplication and source.path != SEEDS:
                     records = self._without_repeats(records)
                 tables.append((source, Table(self._checked(records, source), source.key)))
             if source.prompt_field and not self._renderer.has_template:
@@ -133,6 +133,10 @@ class _Loader:
         identities = np.array(self._identities, dtype=np.uint64)
         digest = self._digest.digest()
         return TaskSet(tables, entries, identities, digest, self._renderer, self._has_chats, self._most_images)
+
+    def _seed_rows(self) -> Iterator[Record]:
+        """A group's seed comes from its place in the run, so these never repeat a task, however often they go round."""
+        return (Record(f"seed row {number + 1}", {}) for number in range(SEED_ROWS + int(self._spec.val_set_size)))
 
     def _without_repeats(self, records: Iterator[Record]) -> Iterator[Record]:
         repeats = 0
@@ -153,7 +157,7 @@ class _Loader:
         columns: dict[str, None] = {}
         while chunk := list(islice(records, ROWS_PER_CHUNK)):
             columns |= {name: None for record in chunk for name in record.row}
-            if (wanted := prompt_column(source, columns)) not in columns:
+            if (wanted := prompt_column(source, columns)) not in columns and needs_prompt(source):
                 raise UserError(
                     f"`{source.key}`: `{source.path}` has no column `{wanted}`, "
                     f"only {list(columns)!s:.300}.{did_you_mean(wanted, map(str, columns))} "
@@ -175,11 +179,11 @@ class _Loader:
     def _admit(self, record: Record, source: DatasetSpec, checker: PromptChecker) -> tuple[str, int]:
         """Check one row and record its identity. Returns its rendered prompt, and the tokens that its images add."""
         task = read_task(record, source, self._renderer)
-        self._identities.append(prompt_identity(task.prompt, task.images, task.template_inputs))
+        self._identities.append(task_identity(task))
         for image in task.images:
             self._digest.update(image.data)
         task = as_configured(task, source, self._renderer)
-        self._has_chats |= not isinstance(task.prompt, str)
+        self._has_chats |= not isinstance(task.prompt, str) or bool(task.player and self._renderer.has_template)
         self._most_images = max(self._most_images, len(task.images))
         if not task.images:
             return checker.text(task), 0
@@ -219,7 +223,8 @@ def check_sources(spec: DataSpec, problems: Problems) -> None:
     """Without a tokenizer, all that can be said of the data is whether it opens."""
     for source in [*spec.datasets, *spec.test_datasets, *spec.warm_start_datasets]:
         with problems.collecting():
-            next(read_source(source))
+            if source.path != SEEDS:
+                next(read_source(source))
 
 
 def warn_of_blanks(sets: Sequence[TaskSet], reward: int, name: str, needed: Sequence[str]) -> None:

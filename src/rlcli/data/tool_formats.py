@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,8 +14,6 @@ from rlcli.data.messages import text_of
 from rlcli.data.renderer import TAG, CompletionDecoder, Renderer
 from rlcli.types import Message
 
-log = logging.getLogger(__name__)
-
 Schema = dict[str, Any]  # A tool's JSON schema.
 
 INSTRUCTIONS = """You can use these tools:
@@ -28,7 +25,7 @@ Its result follows as <tool_response>...</tool_response>, and you go on from the
 
 class NativeFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> None:
-        self.renderer = Renderer(tokenizer, variables | {"tools": schemas})
+        self.renderer = Renderer(tokenizer, variables).offering(schemas)
         self.stops: list[str] = []
         self._schemas: list[Any] = schemas
         self._variables = variables
@@ -37,9 +34,15 @@ class NativeFormat:
             templates.add_response_schema(self._tokenizer)
         if not templates.is_chat_template_prefix_preserving(self._tokenizer):  # It rewrites earlier turns.
             self._tokenizer.chat_template = templates.get_training_chat_template(self._tokenizer)
-        self._markers = [*_special_tokens(tokenizer), *self._tags_around_results()]
+        self.markers = [*special_tokens(tokenizer), *self._tags_around_results()]
         calls = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {}).get("tool_calls", {})
         self._opening = re.escape(calls["open"]) if isinstance(calls.get("open"), str) else calls.get("open_pattern")
+
+    def offering(self, schemas: list[Schema]) -> "NativeFormat":
+        """The same format for other tools. This is quick, so each episode can have its own."""
+        other = copy.copy(self)
+        other.renderer, other._schemas = self.renderer.offering(schemas), schemas
+        return other
 
     def parse(self, context: list[int], turn: list[int], decoder: CompletionDecoder) -> Message:
         """The turn as an assistant's message, with `tool_calls` if it ends by making any."""
@@ -58,7 +61,7 @@ class NativeFormat:
         self, messages: Sequence[Message], decoder: CompletionDecoder, template_inputs: Mapping[str, Any]
     ) -> list[int]:
         """All tokens between the end of the model's turn and the start of its next one."""
-        results = [{key: _defused(value, self._markers) for key, value in message.items()} for message in messages]
+        results = [{key: defused(value, self.markers) for key, value in message.items()} for message in messages]
         variables = self._variables | self.renderer.row_variables(template_inputs)
         added = self._added_by(results, variables, add_generation_prompt=True)
         ids: list[int] = self._tokenizer.encode(added, add_special_tokens=False, verbose=False)
@@ -87,11 +90,15 @@ class NativeFormat:
 
 class TagFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> None:
-        listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
-        self.renderer = Renderer(tokenizer, variables, INSTRUCTIONS.format(tools=listed))
+        self.renderer = Renderer(tokenizer, variables, _instructions(schemas))
         self.stops = ["</tool_call>"]
         self._tokenizer: Any = tokenizer
-        self._markers = [*_special_tokens(tokenizer), "</tool_response>"]
+        self.markers = [*special_tokens(tokenizer), "</tool_response>"]
+
+    def offering(self, schemas: list[Schema]) -> "TagFormat":
+        other = copy.copy(self)
+        other.renderer = self.renderer.offering([], _instructions(schemas))
+        return other
 
     def parse(self, context: list[int], turn: list[int], decoder: CompletionDecoder) -> Message:
         written = str(self._tokenizer.decode(turn, clean_up_tokenization_spaces=False))  # The tags may be special.
@@ -114,7 +121,7 @@ class TagFormat:
         """A result, or the assistant's text with its calls, as it stands within the assistant's one turn."""
         text = text_of(message)
         if message["role"] == "tool":
-            return f"\n<tool_response>{_defused(text, self._markers)}</tool_response>\n"
+            return f"\n<tool_response>{defused(text, self.markers)}</tool_response>\n"
         if "<tool_call>" in text:
             return text
         calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or [])
@@ -129,10 +136,14 @@ ToolFormat = NativeFormat | TagFormat
 
 def choose_format(tokenizer: PreTrainedTokenizerBase, schemas: list[Schema], variables: dict[str, Any]) -> ToolFormat:
     with suppress(ValueError):  # TRL cannot parse this template's calls.
-        if templates.supports_tool_calling(tokenizer):
+        if tokenizer.chat_template and templates.supports_tool_calling(tokenizer):
             return NativeFormat(tokenizer, schemas, variables)
-    log.info("The chat template has no tool format that TRL knows, so tools are offered and called in tags.")
     return TagFormat(tokenizer, schemas, variables)
+
+
+def _instructions(schemas: list[Schema]) -> str:
+    listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
+    return INSTRUCTIONS.format(tools=listed) if schemas else ""
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:
@@ -140,12 +151,12 @@ def _call(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": function.get("arguments")}}
 
 
-def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
 
 
-def _defused(text: str, markers: Sequence[str]) -> str:
-    """A result stays text: it cannot end a turn or pose as another speaker."""
+def defused(text: str, markers: Sequence[str]) -> str:
+    """A result or an observation stays text: it cannot end a turn or pose as another speaker."""
     for marker in markers:
         text = text.replace(marker, f"{marker[0]} {marker[1:]}")
     return text

@@ -56,12 +56,12 @@ class Diagnosis:
         self.history = History()
         self.findings: dict[tuple[str, object], Finding] = {}  # By kind, and reward or trick.
         self._new: list[Finding] = []
-        self._weights = spec.weights if spec else []
+        self._spec = spec
         self._masks_cut_off = bool(spec and spec.mask_truncated_completions)
         self._is_shuffled = spec is None or spec.settings["shuffle_merged_datasets"]
         self.is_supervised = bool(spec and spec.is_supervised)
         self.has_teacher = bool(spec and spec.has_teacher)
-        self.learns_from_rewards = spec is None or (bool(spec.weights) and not spec.is_supervised)
+        self.learns_from_rewards = spec is None or (spec.has_rewards and not spec.is_supervised)
         self._has_had_signal = False
         self._unscored: defaultdict[str, _Streak] = defaultdict(_Streak)
         self._flat: defaultdict[str, _Streak] = defaultdict(_Streak)
@@ -279,8 +279,8 @@ class Diagnosis:
         ]
 
     def weighted_rewards(self) -> dict[str, float]:
-        weights = dict(enumerate(self._weights))
-        return {name: weights.get(index, 1.0) for index, name in enumerate(self.history.reward_names)}
+        names, spec = self.history.reward_names, self._spec
+        return {name: spec.weight_of(index, name) if spec else 1.0 for index, name in enumerate(names)}
 
     def _latest(self, key: str) -> list[float]:
         return values_of(self.history.steps[-WINDOW:], key)

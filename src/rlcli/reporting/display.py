@@ -90,7 +90,7 @@ class Display:
             for group in batch.groups:
                 episode = group.episodes[place]
                 rewards = "\n".join(f"{name} {number(score)}" for name, score in episode.rewards.items())
-                rows.append([question_of(group.task.prompt), episode.text, rewards, f"{episode.advantage:.2f}"])
+                rows.append([question_of(group.prompt_of(episode)), episode.text, rewards, f"{episode.advantage:.2f}"])
         show_table(self._console, ["prompt", "completion", "rewards", "advantage"], rows[:count])
 
     def summary(self, scores: dict[str, Row], batches: dict[str, Batch]) -> None:
@@ -107,7 +107,10 @@ class Display:
             rows.append(["tokens", *(number(row.get("completions/mean_length"), ".1f") for row in scores.values())])
         show_table(self._console, ["trained on" if latest.get("trained_on") else "held-out", *scores], rows)
         examples = [
-            [question_of(groups[0].task.prompt), *(_on_one_line(group.episodes[0].text) for group in groups)]
+            [
+                question_of(groups[0].prompt_of(groups[0].episodes[0])),
+                *(_on_one_line(group.episodes[0].text) for group in groups),
+            ]
             for groups in zip(*(batch.groups[:EXAMPLES_IN_SUMMARY] for batch in batches.values()), strict=True)
         ]
         show_table(self._console, ["prompt", *batches], examples)
@@ -168,6 +171,10 @@ def _score_parts(metrics: Metrics) -> list[tuple[str, int]]:
         parts += [(f" | reward {number(metrics['reward'])}", 0), (f" ({_listed(means)})", 2)]
     if means and (by_label := dataset_rewards(metrics)):
         parts.append((f" | {_listed(by_label)}", 3))
+    if turns := metrics.get("episodes/mean_turns"):
+        parts.append((f" | {turns:.1f} turns", 3))
+    if failed := metrics.get("episodes/failure_ratio"):
+        parts.append((f" | failed {failed:.0%}", 0))
     if "teacher/kl" in metrics:
         parts.append((f" | teacher KL {number(metrics['teacher/kl'])}", 0))
     return parts

@@ -32,6 +32,7 @@ def difference(batch: Batch, base: Batch) -> dict[str, dict[str, Any]]:
     return {
         name: estimate([fmean(a) - fmean(b) for a, b in zip(ours[name], theirs[name], strict=True) if a and b])
         for name in ours
+        if name in theirs  # An environment may name a reward only when it is earned.
     }
 
 

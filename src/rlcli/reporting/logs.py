@@ -16,7 +16,7 @@ from rlcli.reporting.metrics import reward_means
 from rlcli.reporting.thumbnails import image_reference
 from rlcli.system.errors import RunError
 from rlcli.system.secrets import Secrets
-from rlcli.types import Batch
+from rlcli.types import Batch, Episode, TokenSequence
 
 METRICS, ROLLOUTS, EVALUATIONS = "metrics.jsonl", "rollouts.jsonl", "eval.jsonl"
 RESOLVED_CONFIG, REPORT = "config.resolved.yaml", "report.html"
@@ -80,15 +80,16 @@ def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
         dataset = secrets.without_any(group.task.dataset)
         references = secrets.without_any(list(map(image_reference, group.task.images)))
         for episode in group.episodes:
-            first = episode.sequences[0]
+            sequences = [_sequence_row(sequence, episode) for sequence in episode.sequences]
+            first = sequences[0] if sequences else {"prompt_ids": [], "completion_ids": [], "loss_mask": []}
             row = {
                 "step": step,
                 "group": number,
                 "dataset": dataset,
-                "prompt": group.task.prompt,
+                "prompt": group.prompt_of(episode),
                 "completion": episode.text,
-                "prompt_ids": first.prompt.ids,
-                "completion_ids": first.ids,
+                "prompt_ids": first["prompt_ids"],
+                "completion_ids": first["completion_ids"],
                 "finish_reason": "length" if episode.stop_reason == "length" else "stop",
                 "stop_reason": episode.stop_reason,
                 "rewards": episode.rewards,
@@ -97,16 +98,35 @@ def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
             }
             if group.task.images:
                 row["images"] = references
-            if episode.messages:
-                row |= {"loss_mask": first.loss_mask, "messages": episode.messages}
-            if len(episode.sequences) > 1:
-                row["sequences"] = [
-                    {"prompt_ids": sequence.prompt.ids, "completion_ids": sequence.ids, "loss_mask": sequence.loss_mask}
-                    for sequence in episode.sequences
-                ]
+            if episode.messages is not None:
+                row |= {"loss_mask": first["loss_mask"], "messages": episode.messages, "turns": _turn_rows(episode)}
+            if len(sequences) > 1:
+                row["sequences"] = sequences
+            if episode.last_observation:
+                row["last_observation"] = episode.last_observation
+            if episode.error:
+                row["error"] = episode.error
             if episode.extra:
                 row["extra"] = secrets.without_any(episode.extra)
             yield row
+
+
+def _sequence_row(sequence: TokenSequence, episode: Episode) -> Row:
+    mask = [0] * len(sequence.ids) if episode.error else sequence.loss_mask
+    return {"prompt_ids": sequence.prompt.ids, "completion_ids": sequence.ids, "loss_mask": mask}
+
+
+def _turn_rows(episode: Episode) -> list[Row]:
+    return [
+        {
+            "sequence": number,
+            "tokens": len(turn.completion.ids),
+            "stop_reason": turn.completion.stop_reason,
+            "rewards": turn.rewards,
+        }
+        for number, sequence in enumerate(episode.sequences)
+        for turn in sequence.turns
+    ]
 
 
 @dataclass

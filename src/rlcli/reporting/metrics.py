@@ -28,7 +28,7 @@ def batch_metrics(batch: Batch) -> Metrics:
         metrics[f"{key}/frac_zero_std"] = fmean(len(set(group)) < 2 for group in scores)
     for label, groups in by_dataset(batch).items():
         metrics |= _dataset_metrics(label, groups)
-    lengths = [episode.sampled_length for episode in episodes]
+    lengths = [episode.sampled_length for episode in episodes if not episode.error]
     metrics |= {
         "completions/mean_length": fmean(lengths),
         "completions/min_length": min(lengths),
@@ -117,6 +117,11 @@ def step_metrics(batch: Batch, learning: Metrics, seconds: float) -> Metrics:
         "tokens_per_second": tokens / seconds,
     }
     return batch_metrics(batch) | learning | own
+
+
+def episode_facts(metrics: Metrics) -> Metrics:
+    """Of the episodes with an environment or an agent, for what `eval` and `pilot` print."""
+    return {key.removeprefix("episodes/"): value for key, value in metrics.items() if key.startswith("episodes/")}
 
 
 def reward_means(metrics: Metrics) -> Metrics:

@@ -7,6 +7,7 @@ from rich.console import Console
 
 from rlcli.reporting.display import number, question_of
 from rlcli.reporting.exploits import WORDING, Exploit
+from rlcli.reporting.preview import transcript_lines
 from rlcli.reporting.terminal import say, show_section, show_table
 from rlcli.system.text import shortened
 
@@ -50,6 +51,10 @@ def _signal(facts: Facts) -> Iterator[str]:
     if "teacher_kl" in facts:
         yield f"KL from the teacher: {facts['teacher_kl']:.3f} per token"
     yield f"length: {facts['mean_length']:.1f} tokens on average, and {facts['clipped_ratio']:.0%} are cut off"
+    if "mean_turns" in facts:
+        yield "turns: {mean_turns:.1f} on average, and {max_turns_ratio:.0%} of episodes reach the limit".format(
+            **facts
+        )
     if facts.get("tool_calls") is not None:
         yield f"tool calls per completion: {facts['tool_calls']:.2f}"
 
@@ -70,6 +75,10 @@ def _examples(facts: Facts) -> Iterator[str]:
     yield f"prompt: {question_of(facts['best']['prompt'])}"
     for role in ("best", "worst"):
         scores = ", ".join(f"{name} {number(score, '.3g')}" for name, score in facts[role]["rewards"].items())
+        if "mean_turns" in facts and facts[role]["messages"]:
+            yield f"{role} ({scores}):"
+            yield from transcript_lines(facts[role]["messages"])
+            continue
         yield f"{role} ({scores}): {shortened(facts[role]['completion'], LONGEST_COMPLETION)!r}"
 
 

@@ -1,5 +1,6 @@
 """Print what `rlcli validate` has found out about a run."""
 
+import json
 import textwrap
 from collections.abc import Iterator
 from itertools import groupby
@@ -8,7 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from rlcli.reporting.terminal import show_section
-from rlcli.system.text import shortened
+from rlcli.system.text import content_as_text, shortened
 
 LONGEST_PROMPT, LONGEST_VALUE = 3000, 300
 BAR_WIDTH = 32
@@ -31,6 +32,7 @@ def _data_sections(facts: dict[str, Any]) -> dict[str, list[str]]:
             f"From {example['origin']}:",
             _quoted(example["rendered_prompt"]),
         ],
+        "A trial episode, with made-up replies": [line for trial in facts["episodes"] for line in _trial(trial)],
         "Warm start": list(_warm_start(facts["warm_start"])) if facts["warm_start"] else [],
         "Teacher": list(_teacher(facts["teacher"])) if facts["teacher"] else [],
         "What a reward gets, with a list entry per completion": [
@@ -44,6 +46,26 @@ def _data_sections(facts: dict[str, Any]) -> dict[str, list[str]]:
 
 def _quoted(text: str) -> str:
     return textwrap.indent(shortened(text, LONGEST_PROMPT), "| ", lambda _: True)
+
+
+def _trial(facts: dict[str, Any]) -> Iterator[str]:
+    yield f"`{facts['key']}`, on {facts['origin']}:"
+    last = [{"role": "at the end", "content": facts["last_observation"]}] if facts["last_observation"] else []
+    yield from transcript_lines([*facts["messages"], *last])
+    rewards = ", ".join(
+        f"{name} {'none' if value is None else format(value, 'g')}" for name, value in facts["rewards"].items()
+    )
+    yield f"stop reason: {facts['stop_reason']}; rewards: {rewards or 'none'}; sequences to train: {facts['sequences']}"
+
+
+def transcript_lines(messages: list[dict[str, Any]]) -> Iterator[str]:
+    for message in messages:
+        text = content_as_text(message.get("content") or "")
+        if "<tool_call>" not in text:
+            text += "".join(
+                json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or []
+            )
+        yield f"  {message['role']}: {shortened(text, LONGEST_VALUE)!r}"
 
 
 def _warm_start(facts: dict[str, Any]) -> Iterator[str]:
@@ -73,6 +95,9 @@ def _reward(reward: dict[str, Any]) -> str:
 
 def _lengths(facts: dict[str, Any]) -> Iterator[str]:
     for name, lengths in facts["prompts"].items():
+        if facts["episodes"] and lengths["longest"] <= 1:  # At most a BOS.
+            yield f"{name}: every prompt is written when its episode begins"
+            continue
         yield "{name}: {rows:,} prompts of {shortest} to {longest} tokens, median {median}".format(name=name, **lengths)
     if limit := facts["prompt_limit"]:
         yield f"limit: {limit['tokens']} tokens ({limit['reason']})"

@@ -1,10 +1,9 @@
 """One self-contained HTML page about one or more runs. page/report.js draws it from the data gathered here."""
 
-import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,11 +13,10 @@ from rlcli.config.specs import ReportSpec
 from rlcli.reporting.best import Ranking
 from rlcli.reporting.diagnosis import Diagnosis
 from rlcli.reporting.doubts import doubts_of
+from rlcli.reporting.excerpts import as_script_data, read_excerpts
 from rlcli.reporting.findings import way_on
-from rlcli.reporting.logs import ROLLOUTS, WARM_START, History, Row, is_number, mean_of, where_it_trained
-from rlcli.reporting.thumbnails import thumbnail_url
+from rlcli.reporting.logs import ROLLOUTS, WARM_START, History, Row, mean_of, where_it_trained
 from rlcli.system.errors import UserError
-from rlcli.system.text import content_as_text, shortened
 
 PAGE = Path(__file__).with_name("page")
 ROLLOUT_BYTES = 10_000_000  # Of all runs together.
@@ -26,16 +24,10 @@ MAX_POINTS = 2000
 CURVES = (
     *("reward", "kl", "entropy", "grad_norm", "completions/mean_length", "completions/clipped_ratio"),
     *("frac_reward_zero_std", "sampler/logprob_gap", "time/sampling", "time/rewards", "time/sync", "time/update"),
-    "teacher/kl",
+    *("teacher/kl", "episodes/mean_turns", "episodes/failure_ratio"),
 )
 SUPERVISED_CURVES = ("reward", "loss", "entropy", "grad_norm", "time/update")
 _OF_A_DATASET = re.compile(r"datasets/[^/]+/(reward|rewards/.+/mean)")
-
-SPREAD_STEPS = 200
-LONGEST_TEXT = 12_000
-_PLACE = re.compile(rb'{"step": (\d+), "group": (\d+)')
-
-Place = tuple[int, int]  # A step, and a group within it.
 
 
 class ReportedRun(NamedTuple):
@@ -52,7 +44,7 @@ def write_report(runs: Sequence[ReportedRun], output: Path) -> None:
     names = _names([run.folder for run in runs])
     pages = [_page_data(run, name, ROLLOUT_BYTES // len(runs)) for run, name in zip(runs, names, strict=True)]
     style, script = (PAGE / "report.css").read_bytes(), (PAGE / "report.js").read_bytes()
-    scripts = b'<script id="data" type="application/json">%b</script>' % _as_script_data(pages)
+    scripts = b'<script id="data" type="application/json">%b</script>' % as_script_data(pages)
     scripts += b"<script>%b</script><script>%b</script>" % (get_plotlyjs().encode(), script)
     page = (PAGE / "report.html").read_bytes()
     page = page.replace(b"<!-- style -->", b"<style>%b</style>" % style).replace(b"<!-- scripts -->", scripts)
@@ -99,7 +91,9 @@ def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
         "state": state,
         "step": step,
         **config,
+        "weights": list(diagnosis.weighted_rewards().values()) if spec else [],
         "rewards": rewards,
+        "masks_cut_off": bool(spec and spec.mask_truncated_completions),
         "dataset_curves": [[key, _title_of(key)] for key in of_datasets],
         "best": ranking.summary(config["planned"] or 0) if ranking and state == "finished" else [],
         "influence": list(history.influence().items()),
@@ -111,7 +105,7 @@ def _page_data(run: ReportedRun, name: str, budget: int) -> dict[str, Any]:
         "training": _curves(history.steps, keys, per_point),
         "evaluation": _curves(history.evaluations, keys, 1),
         "warm_start": _warm_start_data(History.read(folder / WARM_START)),
-        "rollouts": _read_excerpts(folder / ROLLOUTS, budget),
+        "rollouts": read_excerpts(folder / ROLLOUTS, budget),
     }
 
 
@@ -133,7 +127,7 @@ def _warm_start_data(history: History) -> dict[str, Any]:
 
 def _config_data(spec: ReportSpec | None) -> dict[str, Any]:
     if spec is None:
-        return {"planned": None, "about": "", "settings": [], "weights": []}
+        return {"planned": None, "about": "", "settings": []}
     settings, changed = spec.settings, spec.changed_settings
     planned = settings["max_steps"]
     batch = f"{settings['prompts_per_step']} prompts x {settings['trl']['num_generations']} completions"
@@ -144,7 +138,6 @@ def _config_data(spec: ReportSpec | None) -> dict[str, Any]:
         "planned": planned,
         "about": " · ".join([spec.base_model, spec.algorithm, spec.tuning, batch]),
         "settings": [[key, str(value)] for key, value in (changed | nested).items() if not isinstance(value, dict)],
-        "weights": spec.weights,
     }
 
 
@@ -156,88 +149,3 @@ def _curves(rows: list[Row], keys: list[str], per_point: int) -> dict[str, list[
         if any(mean is not None for mean in means):
             curves[key] = [None if mean is None else float(f"{mean:.6g}") for mean in means]
     return curves
-
-
-def _read_excerpts(log: Path, budget: int) -> dict[str, Any]:
-    """Whole groups, of up to `budget` bytes on the page."""
-    groups, total_rollouts, position = [], 0, 0
-    starts: dict[Place, int] = {}
-    ends: dict[Place, int] = {}
-    with suppress(FileNotFoundError), log.open("rb") as file:
-        for line in file:
-            if line.endswith(b"\n") and (found := _PLACE.match(line)):
-                place = int(found[1]), int(found[2])
-                starts.setdefault(place, position)
-                ends[place] = position + len(line)
-                total_rollouts += 1
-            position += len(line)
-        for place in _by_priority(list(starts)):
-            file.seek(starts[place])
-            if group := _group(file.read(ends[place] - starts[place]), log.parent):
-                budget -= len(_as_script_data(group))
-                if budget < 0:
-                    break
-                groups.append(group)
-    groups.sort(key=lambda group: (group["step"], group["group"]))
-    return {"groups": groups, "total_rollouts": total_rollouts}
-
-
-def _by_priority(places: list[Place]) -> list[Place]:
-    """Spreads the excerpts over the run. Of each SPREAD_STEPS steps, all first groups come before any second one."""
-    steps = sorted({step for step, _ in places})
-    # After the last step, bit-reversed order gives the start, the middle, the quarters and so on.
-    indices = sorted(range(len(steps) - 1), key=lambda index: f"{index:032b}"[::-1])
-    rank = {step: number for number, step in enumerate([*steps[-1:], *(steps[index] for index in indices)])}
-    return sorted(places, key=lambda place: (rank[place[0]] // SPREAD_STEPS, place[1], rank[place[0]]))
-
-
-def _group(lines: bytes, folder: Path) -> dict[str, Any] | None:
-    try:
-        rows = [json.loads(line) for line in lines.splitlines()]
-        prompt = rows[0]["prompt"]
-        if not isinstance(prompt, list):
-            prompt = [{"role": "prompt", "content": prompt}]
-        return {
-            "step": rows[0]["step"],
-            "group": rows[0]["group"],
-            "prompt": list(_turns(prompt)),
-            "images": [url for image in rows[0].get("images", []) if (url := thumbnail_url(image, folder))],
-            "rollouts": list(map(_rollout, rows)),
-        }
-    except (ValueError, LookupError, TypeError, AttributeError):  # A damaged line costs only its group.
-        return None
-
-
-def _rollout(row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "turns": list(_turns(row.get("messages") or [{"role": "assistant", "content": row["completion"]}])),
-        "rewards": [[name, value if is_number(value) else None] for name, value in row["rewards"].items()],
-        "advantage": row["advantage"] if is_number(row["advantage"]) else None,
-        "tokens": len(row["completion_ids"]),
-        "cut": row["finish_reason"] == "length",
-        "extra": [[name, _shortened(str(value))] for name, value in row.get("extra", {}).items()],
-    }
-
-
-def _turns(messages: list[dict[str, Any]]) -> Iterator[list[str]]:
-    """Pairs of a role and a text."""
-    for message in messages:
-        parts = filter(None, map(message.get, ("reasoning_content", "content")))
-        text = "\n".join(map(content_as_text, parts))
-        calls = message.get("tool_calls") or []
-        if "<tool_call>" in text:  # The text shows the call already.
-            calls = []
-        if text or not calls:
-            yield [str(message["role"]), _shortened(text)]
-        for call in calls:
-            yield ["call", _shortened(json.dumps(call.get("function", call), ensure_ascii=False))]
-
-
-def _shortened(text: str) -> str:
-    return shortened(text, LONGEST_TEXT, f"\n[{len(text) - LONGEST_TEXT:,} characters are only in rollouts.jsonl]\n")
-
-
-def _as_script_data(value: Any) -> bytes:
-    """JSON in which no text can close the script element that holds it."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    return text.replace("<", "\\u003c").encode(errors="replace")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlcli.reporting.exploits import Audit, remedy_for
-from rlcli.reporting.metrics import batch_metrics, by_dataset
+from rlcli.reporting.metrics import batch_metrics, by_dataset, episode_facts
 from rlcli.types import Batch, Episode, Group
 
 ENOUGH_VARYING = 0.25  # Of the groups. The diagnosis of a run draws the same line.
@@ -108,6 +108,7 @@ class Verdict:
             "mean_length": self._metrics["completions/mean_length"],
             "clipped_ratio": self._metrics["completions/clipped_ratio"],
             "tool_calls": self._metrics.get("tools/call_frequency"),
+            **episode_facts(self._metrics),
             "opposed": [{"rewards": list(pair), "correlation": value} for pair, value in self._opposed()],
             **self._best_and_worst(),
             "exploits": list(map(asdict, self._audit.exploits)),
@@ -176,11 +177,18 @@ class Verdict:
         def total(episode: Episode) -> float:
             return episode.total_reward or 0.0
 
-        group = max(self._groups, key=lambda group: float(np.ptp(list(map(total, group.episodes)))))
-        ranked = sorted(group.episodes, key=total)
+        scored = [[total(episode) for episode in group.episodes if not episode.error] for group in self._groups]
+        group = self._groups[int(np.argmax([np.ptp(totals) if totals else -1 for totals in scored]))]
+        ranked = sorted([episode for episode in group.episodes if not episode.error], key=total)
         return {
-            role: {"origin": group.task.origin, "prompt": group.task.prompt, "completion": e.text, "rewards": e.rewards}
-            for role, e in (("best", ranked[-1]), ("worst", ranked[0]))
+            role: {
+                "origin": group.task.origin,
+                "prompt": group.prompt_of(episode),
+                "completion": episode.text,
+                "messages": episode.messages,
+                "rewards": episode.rewards,
+            }
+            for role, episode in (("best", ranked[-1]), ("worst", ranked[0]))
         }
 
     def _on_exploits(self) -> Iterator[str]:
@@ -217,6 +225,8 @@ class Verdict:
                 f"{cut_off:.0%} of completions reach the length limit, and {fate}. Unless the model is to learn to be "
                 "brief, raise `trl.max_completion_length`, or end them with `rollout.stop`."
             )
+        if failed := self._metrics.get("episodes/failure_ratio"):
+            yield f"{failed:.0%} of episodes failed, and so teach nothing. The warnings above give the cause."
         if self._metrics.get("tools/call_frequency") == 0:
             yield (
                 "No tool was called, so training cannot teach their use. Ask for them in `system_prompt`, show a call "

@@ -22,7 +22,7 @@ from rlcli.types import Image, Observations
 from rlcli.workers.host import then
 from rlcli.workers.importing import import_callable
 
-SIGNS_OF_A_REWARD = {"prompts", "completions", "completion_ids"}
+SIGNS_OF_A_REWARD = {"prompts", "completions", "completion_ids", "environments"}
 LARGEST_VALUE = 1e100  # Sums of the squares of these still fit in a float.
 
 
@@ -37,6 +37,7 @@ class Reward:
     settled: tuple[str, ...] = ()  # Given in `kwargs`, so that no column may replace them.
     takes_any: bool = False
     is_model: bool = False
+    takes_environments: bool = False  # It runs beside each of TRL's environments, and not in a reward worker.
     takes_text: bool = False  # It gets strings although the prompts are chats.
     probe_scores: tuple[float, ...] = ()
     context_length: int | None = None  # The most tokens that a reward model reads.
@@ -63,7 +64,7 @@ class Answer:
 class RewardFunction:
     def __init__(self, spec: RewardsSpec, index: int, with_weights: bool) -> None:
         self._entry = entry = spec.functions[index]
-        _seed_libraries(spec.seed)
+        seed_libraries(spec.seed)
         self._function: Callable[..., Any]
         if is_model_path(entry.path, entry.search):
             from rlcli.rewards.model import RewardModel  # Most workers never need torch.
@@ -117,12 +118,12 @@ class RewardFunction:
             return answer
 
         loggers = {log.__name__: log for log in (log_metric, log_extra) if call.reward.asks_for(log.__name__)}
-        _seed_libraries(call.seed)
-        arguments = {name: _with_pillow_images(values) for name, values in call.arguments.items()}
+        seed_libraries(call.seed)
+        arguments = {name: with_pillow_images(values) for name, values in call.arguments.items()}
         return then(self._function(**arguments | loggers), finish)
 
 
-def _with_pillow_images(values: Any) -> Any:
+def with_pillow_images(values: Any) -> Any:
     """As `datasets` would give them. An argument without any stays the same list, whose order is checked later."""
 
     def holds_image(value: Any) -> bool:
@@ -131,7 +132,7 @@ def _with_pillow_images(values: Any) -> Any:
     if isinstance(values, Image):
         return opened(values.data)
     if isinstance(values, list) and any(map(holds_image, values)):
-        return list(map(_with_pillow_images, values))
+        return list(map(with_pillow_images, values))
     return values
 
 
@@ -154,8 +155,15 @@ def _load_function(entry: FunctionSpec, index: int) -> tuple[Reward, Callable[..
         optional=tuple(p.name for p in by_name if p.default is not p.empty),
         settled=tuple(function.keywords) if isinstance(function, partial) else (),
         takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
+        takes_environments=_takes_environments(function),
     )
     return reward, function
+
+
+def _takes_environments(function: Callable[..., Any]) -> bool:
+    """By name, or out of its `**kwargs`."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return "environments" in (*inspect.signature(function).parameters, *(code.co_consts if code else ()))
 
 
 def _made_from(named: Callable[..., Any], kwargs: dict[str, Any] | None) -> Callable[..., Any]:
@@ -181,7 +189,7 @@ def _name_of(function: Any, factory: Any) -> str:
     return str(getattr(factory, "__name__", type(factory).__name__)).strip("<>")
 
 
-def _seed_libraries(seed: int) -> None:
+def seed_libraries(seed: int) -> None:
     """So that a reward that draws random numbers gives the same scores after a resume."""
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):

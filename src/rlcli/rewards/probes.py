@@ -4,9 +4,11 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, islice
 
 from rlcli.config.specs import RewardsSpec
+from rlcli.data.prompts import as_chat
 from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.rewards.answers import SOME_ANSWER, final_part, written_answers
 from rlcli.rewards.forms import hinted_forms
@@ -75,6 +77,8 @@ class ProbeScorer:
 
 def probe_group(task: Task, renderer: Renderer, decoder: CompletionDecoder, max_length: int) -> Group:
     """Right, wrong and odd completions, on which a reward should neither fail nor be constant."""
+    if task.player and renderer.has_template:  # Its episodes will be chats.
+        task = replace(task, prompt=as_chat(task.prompt))
     writer = ProbeWriter(task, renderer, decoder)
     texts = dict.fromkeys(_texts(task, writer.rendered_prompt))
     return Group(task, [writer.episode(text, max_length) for text in texts])

@@ -17,9 +17,10 @@ from transformers import TrainerState
 from rlcli.config.code_paths import is_model_path
 from rlcli.config.specs import RewardsSpec
 from rlcli.rewards.function import Answer, Call, Reward, RewardFunction
+from rlcli.rewards.named import weighted_total
 from rlcli.system.errors import RunError, UserError
 from rlcli.system.event_loop import EventLoop
-from rlcli.types import Episode, Group, Message, Task
+from rlcli.types import Episode, Group, Message
 from rlcli.workers.host import CallFailed
 from rlcli.workers.worker import IMPORT_SECONDS, CallTimedOut, Session, TrainersProcess, Worker, WorkerProcess
 
@@ -42,12 +43,13 @@ def make_call(reward: Reward, groups: Sequence[Group], total_steps: int) -> Call
     """The arguments that a reward asks for, by TRL's convention: lists with an entry for each episode."""
     episodes = [episode for group in groups for episode in group.episodes]
     tasks = [group.task for group in groups for _ in group.episodes]
+    prompts = [group.prompt_of(episode) for group in groups for episode in group.episodes]
     state = TrainerState(global_step=groups[0].steps_done, max_steps=total_steps)
     arguments: dict[str, Any] = {
         "group_id": [group.number for group in groups for _ in group.episodes],  # A column of this name wins.
         **{name: [task.columns[name] for task in tasks] for name in tasks[0].columns},
-        "prompts": [task.prompt for task in tasks],
-        "completions": list(map(partial(_completion, reward), tasks, episodes)),
+        "prompts": prompts,
+        "completions": list(map(partial(_completion, reward), prompts, episodes)),
         "completion_ids": [[token for sequence in episode.sequences for token in sequence.ids] for episode in episodes],
         "trainer_state": SimpleNamespace(**vars(state)),  # To unpickle the class itself, a worker would need torch.
     }
@@ -55,8 +57,8 @@ def make_call(reward: Reward, groups: Sequence[Group], total_steps: int) -> Call
     return Call(reward, asked, [task.origin for task in tasks], seed=groups[0].seed + reward.index)
 
 
-def _completion(reward: Reward, task: Task, episode: Episode) -> str | list[Message]:
-    if reward.takes_text or isinstance(task.prompt, str):
+def _completion(reward: Reward, prompt: str | list[Message], episode: Episode) -> str | list[Message]:
+    if reward.takes_text or isinstance(prompt, str):
         return episode.text
     return episode.messages or [{"role": "assistant", "content": episode.text}]
 
@@ -141,17 +143,25 @@ class Scorer:
         async with worker.turn:
             await asyncio.gather(*playing)
             started = time.perf_counter()
-            if unscored := [group for group in groups if not group.is_scored]:
-                for reward in self.rewards:
-                    for episode in (episode for group in unscored for episode in group.episodes):
-                        episode.rewards[reward.name] = None  # For the datasets that do not list it.
-                    if listing := [group for group in unscored if group.task.is_scored_by(reward.index)]:
-                        await self._apply(worker, reward, listing)
+            for reward in self.rewards:
+                await self._score_with(worker, reward, [group for group in groups if not group.is_scored])
         for group in groups:
             for episode in group.episodes:
-                episode.total_reward = _weighted_total(episode, group.task.weights_or(self._spec.weights))
+                # A checkpoint may have an environment's rewards here too, which `NamedRewards` adds again.
+                episode.rewards = {reward.name: episode.rewards[reward.name] for reward in self.rewards}
+                episode.total_reward = weighted_total(episode, group.task.weights_or(self._spec.weights))
             group.seconds["time/rewards"] = time.perf_counter() - started
             group.is_scored = True
+
+    async def _score_with(self, worker: RewardWorker, reward: Reward, groups: Sequence[Group]) -> None:
+        for episode in (episode for group in groups for episode in group.episodes):
+            episode.rewards[reward.name] = None  # For the datasets that do not list it.
+            if reward.takes_environments:
+                episode.rewards[reward.name] = (episode.own_rewards or {}).get(reward.name)
+        listing = [group for group in groups if group.task.is_scored_by(reward.index)]
+        listing = [group for group in listing if not all(episode.error for episode in group.episodes)]
+        if listing and not reward.takes_environments:
+            await self._apply(worker, reward, listing)
 
     async def _apply(self, worker: RewardWorker, reward: Reward, groups: Sequence[Group]) -> bool:
         """Returns whether the reward worked."""
@@ -184,15 +194,10 @@ class Scorer:
             log.warning(f"{event}{f' (the {count}th time)' if count > 1 else ''}.\n{details}")
 
 
-def _weighted_total(episode: Episode, weights: list[float]) -> float | None:
-    pairs = zip(weights, episode.rewards.values(), strict=True)
-    terms = [weight * score for weight, score in pairs if score is not None]
-    return sum(terms) if terms else None
-
-
 def _record(answer: Answer, reward: Reward, groups: Sequence[Group]) -> None:
     for number, episode in enumerate(episode for group in groups for episode in group.episodes):
-        episode.rewards[reward.name] = answer.scores[number]
+        # A reward may rely on whole groups, so it has seen the episodes that failed too.
+        episode.rewards[reward.name] = None if episode.error else answer.scores[number]
         episode.extra |= {column: values[number] for column, values in answer.extra.items()}
     for group in groups:
         for name, values in answer.observations.items():

@@ -33,6 +33,8 @@ def check_rewards(
             if can_exist and (reward := problems.attempt(scorer.load, index)):
                 names = (reward.name, *(f"{reward.name}_{number}" for number in range(2, index + 2)))
                 reward = replace(reward, name=next(name for name in names if name not in rewards))
+                if not spec.has_environments:  # Then it may be the name of a column.
+                    reward = replace(reward, takes_environments=False)
                 rewards[reward.name] = problems.attempt(_Trial(spec, scorer, probes, index).judge, reward) or reward
     return list(rewards.values())
 
@@ -58,6 +60,8 @@ class _Trial:
         self._probes = [group for groups in self._probes_by_key.values() for group in groups]
 
     def judge(self, reward: Reward) -> Reward:
+        if reward.takes_environments:  # A trial episode runs it.
+            return reward
         if missing := list(self._missing_arguments(reward)):
             raise UserError(*missing)
         if not self._probes:

@@ -74,7 +74,7 @@ def _without_values(answer: str) -> str:
 
 def trick_metrics(groups: Sequence[Group]) -> Metrics:
     """The share of completions that look like each trick. Padding shows in the lengths."""
-    played = [(group.task, episode) for group in groups for episode in group.episodes]
+    played = [(group.task, episode) for group in groups for episode in group.episodes if not episode.error]
     watched = played[:: -(-len(played) // MOST_WATCHED)]
     counts = Counter(_looks_like(task, episode) for task, episode in watched)
     kinds: list[Trick] = ["empty", "prompt_copied", "many_answers", "empty_format", "loop"]

@@ -43,6 +43,7 @@ def _advantages(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
         return rewards_PGK.new_ones(rewards_PGK.shape[:2])
     if spec.is_gdpo:
         return formulas.gdpo_advantages(rewards_PGK, weights_P1K)
+    rewards_PGK = formulas.with_unknowns_as_average(rewards_PGK, _unknown_table(groups, spec))
     if spec.scale_rewards == "mean":
         _refuse_negative_totals(groups, formulas.weighted_total(rewards_PGK, weights_P1K))
     return formulas.grpo_advantages(rewards_PGK, weights_P1K, spec.scale_rewards)
@@ -64,6 +65,14 @@ def _reward_table(groups: Sequence[Group]) -> Tensor:
     return torch.from_numpy(np.array(table, dtype=np.float64))
 
 
+def _unknown_table(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
+    """For each reward, whether a missing score is one that could not be had, and not one that does not apply."""
+    count = len(groups[0].episodes[0].rewards)
+    return torch.tensor(
+        [index in spec.judges or index >= len(spec.weights) for index in range(count)], dtype=torch.bool
+    )
+
+
 def _weight_table(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
     return torch.tensor([[group.task.weights_or(spec.weights)] for group in groups], dtype=torch.float64)
 
@@ -71,11 +80,11 @@ def _weight_table(groups: Sequence[Group], spec: CreditSpec) -> Tensor:
 def make_minibatches(batch: Batch, spec: CreditSpec, steps_done: int) -> list[Minibatch]:
     """One for each update of the step. By default there is just one."""
     if not batch.groups:  # Every group was dropped. One sample of no weight is run, so that the entropy is logged.
-        episode = batch.dropped[0].episodes[0]
+        episode = next(episode for group in batch.dropped for episode in group.episodes if not episode.error)
         return [Minibatch(list(_samples(episode, 0, 0.0, np.zeros(episode.sampled_length), spec, steps_done)), 0)]
 
-    episodes = batch.episodes
-    group_numbers = [number for number, group in enumerate(batch.groups) for _ in group.episodes]
+    numbered = [(number, one) for number, group in enumerate(batch.groups) for one in group.episodes if not one.error]
+    group_numbers, episodes = [number for number, _ in numbered], [episode for _, episode in numbered]
     lengths = [_trained_length(episode, spec) for episode in episodes]
     advantages = _token_advantages(episodes, lengths, spec)
 
@@ -163,7 +172,7 @@ def _spread(values: NDArray[Any] | float, is_sampled: NDArray[Any], elsewhere: f
 
 def influence_metrics(batch: Batch, spec: CreditSpec) -> Metrics:
     """How much of the advantage comes from each reward, and whether GRPO and GDPO would disagree."""
-    if len(spec.weights) < 2:
+    if not batch.sampled or len(batch.sampled[0].episodes[0].rewards) < 2:
         return {}
     groups = batch.groups or batch.dropped
     shares = formulas.reward_shares(

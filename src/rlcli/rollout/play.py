@@ -1,82 +1,116 @@
-"""The ways to play an episode. Each is a coroutine over the sampler's `generate`, and waits for no other episode."""
+"""The ways to play an episode. Each is a coroutine over the sampler's `generate`, and waits for no other episode.
+
+A single turn and tools are here. `environments.py` and `agents.py` have those that the user's code takes part in.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
+from rlcli.config.specs import EpisodeLimits
+from rlcli.data.conversation import ChatFormat, TooLong
 from rlcli.data.renderer import CompletionDecoder
-from rlcli.data.tool_formats import ToolFormat
+from rlcli.rollout.dialogue import Dialogue
 from rlcli.sampling.protocol import Generate, Request
-from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.tools.toolbox import Toolbox, ToolResult
-from rlcli.types import Episode, Message, ModelInput, Turn
+from rlcli.types import Episode, Group, Message, ModelInput, Turn
 
-Play = Callable[[Request, Generate], Awaitable[Episode]]  # The request is for the episode's first turn.
+Play = Callable[[Group, Request, Generate], Awaitable[Episode]]  # The request is for the episode's first turn.
+RunCalls = Callable[[list[Message]], Awaitable[list[ToolResult]]]
 
 
 @dataclass(frozen=True)
 class SingleTurn:
     decoder: CompletionDecoder
 
-    async def __call__(self, request: Request, generate: Generate) -> Episode:
+    async def __call__(self, group: Group, request: Request, generate: Generate) -> Episode:
         completion = await generate(request)
         return Episode([Turn(request.prompt, completion)], completion.stop_reason, self.decoder.text(completion.ids))
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    """The model goes on until it calls no tool, or runs out of calls or tokens.
+    chat: ChatFormat
+    toolbox: Toolbox
+    limits: EpisodeLimits
+
+    async def __call__(self, group: Group, first: Request, generate: Generate) -> Episode:
+        dialogue = Dialogue(first, generate, self.limits)
+        await Speaker(dialogue, self.chat, side_by_side(self.toolbox), self.limits.max_tool_calls).answer(first.prompt)
+        episode, decoder = dialogue.episode, self.chat.decoder
+        episode.messages, end = dialogue.messages, len(first.prompt.ids)
+        for turn in episode.turns:
+            episode.text += decoder.whole_text(turn.context.ids[end:]) + decoder.text(turn.completion.ids)
+            end = len(turn.context.ids) + len(turn.completion.ids)
+        return episode
+
+
+def side_by_side(toolbox: Toolbox) -> RunCalls:
+    async def run(calls: list[Message]) -> list[ToolResult]:
+        return await asyncio.gather(*(toolbox.run(call["name"], call["arguments"]) for call in calls))
+
+    return run
+
+
+@dataclass
+class Speaker:
+    """Has the model answer, which takes several turns if it calls tools.
 
     Each context is the last one with more tokens added, so that what is trained is exactly what was sampled.
     """
 
-    decoder: CompletionDecoder
-    toolbox: Toolbox
-    format: ToolFormat
-    max_calls: int
-    max_rounds: int | None  # Turns whose calls are run.
-    max_length: int  # Of all that follows the prompt.
+    dialogue: Dialogue
+    chat: ChatFormat
+    run_calls: RunCalls | None
+    max_calls: int | None
+    _results: list[ToolResult] = field(default_factory=list)
+    _rounds: int = 0  # The turns whose calls were run.
 
-    async def __call__(self, first: Request, generate: Generate) -> Episode:
-        episode, request = Episode([], "stop"), replace(first, shared_by=1)
-        messages: list[Message] = []
-        results: list[ToolResult] = []
+    async def answer(self, context: ModelInput) -> Turn | None:
+        """The turn that calls no tool. None if a limit comes first, which is then the episode's stop reason."""
+        try:
+            return await self._answer(context)
+        except TooLong:
+            self.dialogue.episode.stop_reason = "length"
+            return None
+        finally:
+            if self.run_calls:
+                observations = self.dialogue.episode.observations
+                observations["tools/call_frequency"] = [len(self._results)]
+                observations["tools/failure_frequency"] = [result.is_error for result in self._results]
+
+    async def _answer(self, context: ModelInput) -> Turn | None:
+        dialogue, episode = self.dialogue, self.dialogue.episode
         while True:
-            context, completion = request.prompt, await generate(request)
-            episode.turns.append(Turn(context, completion))
-            episode.text += self.decoder.text(completion.ids)
-            episode.stop_reason = completion.stop_reason
-            messages.append(self.format.parse(context.ids, completion.ids, self.decoder))
+            turn = dialogue.add(context, await dialogue.ask(context))
+            dialogue.messages.append(self.chat.reply(turn))
+            episode.stop_reason = turn.completion.stop_reason
 
-            calls = [call["function"] for call in messages[-1].get("tool_calls") or []]
-            if not calls or completion.stop_reason == "length":
-                break
-            if len(results) >= self.max_calls or len(episode.turns) - 1 == self.max_rounds:
+            calls = [call["function"] for call in dialogue.messages[-1].get("tool_calls") or []]
+            if not calls or turn.completion.stop_reason == "length":
+                return turn
+            if self._allowed(len(calls)) < 1 or self._rounds == dialogue.limits.max_tool_calling_iterations:
                 episode.stop_reason = "max_tool_calls"
-                break
+                return None
+            if dialogue.is_out_of_turns:
+                episode.stop_reason = "max_turns"
+                return None
 
-            answers = await self._answer(calls, allowed=self.max_calls - len(results))
-            results += answers
-            replies = [{"role": "tool", "name": answer.tool, "content": answer.text} for answer in answers]
-            reply_ids = self.format.encode_results(replies, self.decoder, first.prompt.template_inputs)
-            request = self._next_request(first, context.followed_by(completion.ids + reply_ids))
-            if not request.max_tokens:
-                episode.stop_reason = "length"
-                break
-            messages += replies
-            episode.text += self.decoder.whole_text(reply_ids)
+            replies = await self._replies_to(calls)
+            context = self.chat.after_results(turn, replies)
+            if limit := dialogue.limit_at(context):
+                episode.stop_reason = limit
+                return None
+            dialogue.messages += replies
 
-        episode.messages = messages
-        episode.observations["tools/call_frequency"] = [len(results)]
-        episode.observations["tools/failure_frequency"] = [result.is_error for result in results]
-        return episode
+    def _allowed(self, wanted: int) -> int:
+        return wanted if self.max_calls is None else self.max_calls - len(self._results)
 
-    async def _answer(self, calls: list[Message], allowed: int) -> list[ToolResult]:
-        made = await asyncio.gather(*(self.toolbox.run(call["name"], call["arguments"]) for call in calls[:allowed]))
-        return [*made, *(ToolResult.error(call["name"], "No calls are left.") for call in calls[allowed:])]
-
-    def _next_request(self, first: Request, context: ModelInput) -> Request:
-        used = len(context.ids) - len(first.prompt.ids)
-        episode_seed = derive_seed(first.seed, Purpose.TURNS, first.number)
-        seed, left = derive_seed(episode_seed, Purpose.TURNS, used), max(0, self.max_length - used)
-        return Request(context, seed, max_tokens=left, group=first.group)
+    async def _replies_to(self, calls: list[Message]) -> list[Message]:
+        assert self.run_calls
+        allowed = self._allowed(len(calls))
+        results = await self.run_calls(calls[:allowed])
+        results += [ToolResult.error(call["name"], "No calls are left.") for call in calls[allowed:]]
+        self._results += results
+        self._rounds += 1
+        return [{"role": "tool", "name": result.tool, "content": result.text} for result in results]

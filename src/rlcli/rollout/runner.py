@@ -2,13 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import TypeVar
 
 from rlcli.data.renderer import Renderer
 from rlcli.data.task_set import TaskSet
+from rlcli.rewards.named import NamedRewards
 from rlcli.rewards.scoring import Scorer
+from rlcli.rollout.failures import FailureWatch
 from rlcli.rollout.play import Play
 from rlcli.sampling.protocol import Request, Sampler
 from rlcli.system.event_loop import EventLoop
@@ -19,13 +23,27 @@ T = TypeVar("T")
 
 
 class GroupRunner:
-    def __init__(self, loop: EventLoop, renderer: Renderer, sampler: Sampler, play: Play, scorer: Scorer) -> None:
+    def __init__(
+        self,
+        loop: EventLoop,
+        renderer: Renderer,
+        sampler: Sampler,
+        plays: Mapping[str, Play],
+        scorer: Scorer,
+        named_rewards: NamedRewards,
+        max_hosted: int,
+    ) -> None:
+        """`plays` are by a task's `player`. The episodes of those tasks are hosted: each takes a process."""
         self.loop = loop
+        self.named_rewards = named_rewards
+        self.failures = FailureWatch()
         self._renderer = renderer
         self._sampler = sampler
-        self._play = play
+        self._plays = plays
         self._scorer = scorer
-        self._running_episodes = 0
+        self._max_hosted = max_hosted
+        self._processes = asyncio.Semaphore(max_hosted)
+        self._unfinished: Counter[bool] = Counter()  # Episodes, by whether they are hosted.
 
     def start(self, groups: Sequence[Group], size: int) -> list[Future[Group]]:
         """A future for each group. Those from a checkpoint may have their episodes already, or their rewards too."""
@@ -42,6 +60,9 @@ class GroupRunner:
             seed = derive_seed(run_seed, Purpose.EVALUATION, place)
             groups.append(Group(tasks[place], seed=seed, place=place, number=place, steps_done=steps_done))
         batch = Batch([self.loop.wait_for(future) for future in self.start(groups, size)], labels=tasks.labels)
+        self.failures.check_evaluation(groups)
+        self.named_rewards.join(groups)
+        self.named_rewards.warn_of_idle_weights(groups)
         batch.metrics |= slowest(groups)
         return batch
 
@@ -49,13 +70,17 @@ class GroupRunner:
         """Whether this run could have made the episodes that a checkpoint holds."""
         prompt, names = self._renderer.render(group.task), [reward.name for reward in self._scorer.rewards]
         first = group.episodes[0]
-        return len(group.episodes) == size and first.turns[0].context == prompt and list(first.rewards) in ([], names)
+        # What an environment would write is not known. The checkpoint has compared the row instead.
+        has_same_prompt = bool(group.task.player) or first.turns[0].context == prompt
+        stored_names = list(first.rewards)[: len(names)] if self.named_rewards.known else list(first.rewards)
+        return len(group.episodes) == size and has_same_prompt and (not group.is_scored or stored_names == names)
 
     async def _start(
         self, groups: Sequence[Group], prompts: Sequence[ModelInput], size: int
     ) -> tuple[Future[None], list[Future[Group]]]:
         # All episodes are counted before any begins, or the built-in sampler would serve the first ones alone.
-        self._count_episodes(size * sum(not group.episodes for group in groups))
+        self._unfinished.update(bool(group.task.player) for group in groups if not group.episodes for _ in range(size))
+        self._tell_sampler()
         playing = [asyncio.create_task(self._play_group(*pair, size)) for pair in zip(groups, prompts, strict=True)]
         scored: list[Future[Group]] = []
         for call in self._scorer.calls(groups):
@@ -69,18 +94,21 @@ class GroupRunner:
             requests = [
                 Request(prompt, group.seed, number, group=group.place, shared_by=size) for number in range(size)
             ]
-            group.episodes = await asyncio.gather(*map(self._play_episode, requests))
+            group.episodes = await asyncio.gather(*(self._play_episode(group, request) for request in requests))
             group.seconds["time/sampling"] = time.perf_counter() - started
 
-    async def _play_episode(self, request: Request) -> Episode:
+    async def _play_episode(self, group: Group, request: Request) -> Episode:
+        is_hosted = bool(group.task.player)
         try:
-            return await self._play(request, self._sampler.generate)
+            async with self._processes if is_hosted else nullcontext():
+                return await self._plays[group.task.player](group, request, self._sampler.generate)
         finally:
-            self._count_episodes(-1)
+            self._unfinished[is_hosted] -= 1
+            self._tell_sampler()
 
-    def _count_episodes(self, change: int) -> None:
-        self._running_episodes += change
-        self._sampler.expect(self._running_episodes)
+    def _tell_sampler(self) -> None:
+        """Episodes get processes in their order, so which of them run together does not depend on timing."""
+        self._sampler.expect(self._unfinished[False] + min(self._unfinished[True], self._max_hosted))
 
 
 async def _after(work: Awaitable[object], result: T) -> T:

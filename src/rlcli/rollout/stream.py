@@ -20,6 +20,7 @@ from rlcli.data.order import Order
 from rlcli.data.task_set import TaskSet
 from rlcli.rewards.tricks import trick_metrics
 from rlcli.rollout.credit import has_signal
+from rlcli.rollout.failures import have_all_failed
 from rlcli.rollout.runner import GroupRunner, slowest
 from rlcli.storage.stored_groups import group_record, restore_group
 from rlcli.system.errors import RunError
@@ -55,18 +56,25 @@ class Stream:
 
         batch, taken = Batch([], labels=self.tasks.labels), 0
         seconds: Counter[str] = Counter()
-        # This goes round once, unless active sampling replaces the groups that have no signal.
+        # This goes round once, unless active sampling replaces the groups that have no signal, or all have failed.
         while len(batch.groups) < size and taken < limit:
             start = taken
             taken = min(limit, start + size - len(batch.groups))
             self._admit(taken + ahead, steps_done)  # Sampling and scoring begin here, in `GroupRunner.start`.
             groups = [self.runner.loop.wait_for(future) for future in self._futures[start:taken]]
             seconds.update(slowest(groups))
+            self._check_failures(groups)
+            self.runner.named_rewards.join([*batch.sampled, *groups])
+            if have_all_failed(groups):
+                batch.dropped += groups
+                limit += len(groups)
+                continue
             for group in groups:
                 if spec.drops_groups and not has_signal(group, self.credit):
                     batch.dropped.append(group)
                 else:
                     batch.groups.append(group)
+        self.runner.named_rewards.warn_of_idle_weights(batch.sampled)
         if spec.active_sampling and len(batch.groups) < size:
             self._report_shortfall(batch)
         batch.metrics = dict(seconds) | self._metrics(batch, steps_done)
@@ -84,10 +92,14 @@ class Stream:
             return [group_record(group) for group in self._queue if group.steps_done < steps_done]
 
         # On the event loop, no group can change while it is written out.
-        return {"position": self._position, "groups": self.runner.loop.run(records())}
+        state = {"position": self._position, "groups": self.runner.loop.run(records())}
+        if names := self.runner.named_rewards.known:
+            state["reward_names"] = dict(names)
+        return state
 
     def restore(self, state: dict[str, Any]) -> None:
         self._position = state["position"]
+        self.runner.named_rewards.learn(state.get("reward_names", {}))
         for place, record in enumerate(state["groups"], self._position):
             self._queue.append(restore_group(self._group_at(place), record))
         if not all(self.runner.fits(group, self.spec.group_size) for group in self._queue if group.episodes):
@@ -102,6 +114,13 @@ class Stream:
             self._queue.append(group)
         self._futures += self.runner.start(self._queue[len(self._futures) :], self.spec.group_size)
 
+    def _check_failures(self, groups: list[Group]) -> None:
+        try:
+            self.runner.failures.check_round(groups)
+        except RunError:
+            self._queue, self._futures = [], []  # Once the cause is mended, a resumed run plays these anew.
+            raise
+
     def _group_at(self, place: int) -> Group:
         task = self.tasks[self._order.index_at(place)]
         return Group(task, seed=derive_seed(self.spec.seed, Purpose.TRAINING, place), place=place)
@@ -110,8 +129,8 @@ class Stream:
         metrics: Metrics = {"epoch": (self._position + len(batch.sampled)) / len(self.tasks)}
         metrics |= trick_metrics(batch.sampled)
         if self.spec.async_steps:
-            episodes = [episode for group in batch.sampled for episode in group.episodes]
-            metrics["policy_lag"] = fmean(steps_done - episode.policy_version for episode in episodes)
+            versions = [episode.policy_version for group in batch.sampled for episode in group.episodes]
+            metrics["policy_lag"] = fmean(steps_done - version for version in versions if version is not None)
         if self.spec.drops_groups:
             counts = Counter(map(self._why_dropped, batch.dropped))
             metrics |= {f"filtered/{kind}": counts[kind] for kind in ("all_wrong", "all_right", "other")}

@@ -31,11 +31,23 @@ class Teacher:
 
     def _as_read(self, group: Group) -> list[Continuation]:
         """The group's sequences, with the teacher's prompt in place of the policy's."""
-        sequences = [sequence for episode in group.episodes for sequence in episode.sequences]
-        if not self.context_field:
-            return [Continuation(sequence.prompt, sequence.ids) for sequence in sequences]
-        ours, theirs = sequences[0].prompt, self.renderer.render(with_context(group.task, self.context_field))
-        return [Continuation(_swapped(sequence.prompt, ours, theirs), sequence.ids) for sequence in sequences]
+        continuations = []
+        rendered: dict[str, ModelInput] = {}
+        for episode in group.episodes:
+            for sequence in episode.sequences:
+                context = sequence.prompt
+                if self.context_field:
+                    theirs = self._prompt_with_context(replace(group.task, prompt=group.prompt_of(episode)), rendered)
+                    context = _swapped(context, episode.turns[0].context, theirs)
+                continuations.append(Continuation(context, sequence.ids))
+        return continuations
+
+    def _prompt_with_context(self, task: Task, rendered: dict[str, ModelInput]) -> ModelInput:
+        """The episodes of a group nearly always share their prompt, so `rendered` keeps it."""
+        assert self.context_field
+        if (key := repr(task.prompt)) not in rendered:
+            rendered[key] = self.renderer.render(with_context(task, self.context_field))
+        return rendered[key]
 
 
 def _swapped(context: ModelInput, ours: ModelInput, theirs: ModelInput) -> ModelInput:

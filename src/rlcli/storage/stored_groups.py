@@ -3,13 +3,15 @@
 Every field is named here on purpose, so that a change to the types cannot change the format.
 """
 
+import hashlib
+import json
 from copy import deepcopy
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from rlcli.system.secrets import Secrets
-from rlcli.types import Completion, Episode, Group, ModelInput, Turn
+from rlcli.types import Completion, Episode, Group, ModelInput, Task, Turn
 
 Record = dict[str, Any]
 
@@ -17,14 +19,27 @@ Record = dict[str, Any]
 def group_record(group: Group) -> Record:
     """Token ids would spell a key that the model has read, so such a group is left to be sampled again."""
     episodes, secrets = group.episodes, Secrets.known()
-    if secrets.has_key([group.task.prompt, *([episode.text, episode.messages] for episode in episodes)]):
+    if secrets.has_key(
+        [group.task.prompt, *([episode.text, episode.messages, episode.prompt] for episode in episodes)]
+    ):
         episodes = []
     return {
+        "row": _row_digest(group.task),
         "number": group.number,
         "steps_done": group.steps_done,
         "observations": secrets.without_keys(group.observations) if episodes and group.is_scored else {},
         "episodes": [_episode_record(episode, group.is_scored, secrets) for episode in episodes],
     }
+
+
+def _row_digest(task: Task) -> str | None:
+    """For a task whose stored prompt cannot be compared with the data, as an environment or an agent wrote it."""
+    if not task.player:
+        return None
+    row = json.dumps(
+        [task.player, task.prompt, task.columns], skipkeys=True, default=lambda value: type(value).__name__
+    )
+    return hashlib.sha256(row.encode()).hexdigest()
 
 
 def _episode_record(episode: Episode, is_scored: bool, secrets: Secrets) -> Record:
@@ -38,6 +53,7 @@ def _episode_record(episode: Episode, is_scored: bool, secrets: Secrets) -> Reco
             "policy_version": turn.completion.policy_version,
             "candidates": turn.completion.candidates,
             "likeliest": turn.completion.likeliest,
+            "rewards": turn.rewards,
         }
         for turn in episode.turns
     ]
@@ -47,6 +63,10 @@ def _episode_record(episode: Episode, is_scored: bool, secrets: Secrets) -> Reco
         "text": episode.text,
         "messages": episode.messages,
         "observations": episode.observations,
+        "prompt": episode.prompt,
+        "last_observation": episode.last_observation,
+        "own_rewards": episode.own_rewards,
+        "error": episode.error,
         "rewards": episode.rewards if is_scored else {},
         "extra": secrets.without_any(episode.extra) if is_scored else {},
     }
@@ -57,13 +77,16 @@ def restore_group(group: Group, record: Record) -> Group:
 
     def turn(stored: Record) -> Turn:
         values = {key: stored[key] for key in ("ids", "logprobs", "stop_reason", "policy_version", "candidates")}
-        return Turn(
-            ModelInput(stored["context"], group.task.images), Completion(**values, likeliest=stored.get("likeliest"))
-        )
+        completion = Completion(**values, likeliest=stored.get("likeliest"))
+        return Turn(ModelInput(stored["context"], images), completion, stored.get("rewards", {}))
 
-    named = ("stop_reason", "text", "messages", "observations", "rewards", "extra")
+    if record.get("row") != _row_digest(group.task):
+        record = record | {"episodes": [], "observations": {}}
+    images = () if group.task.player == "rollout.agent" else group.task.images
+    named = ["stop_reason", "text", "messages", "observations", "rewards", "extra"]
+    named += ["prompt", "last_observation", "own_rewards", "error"]
     episodes = [
-        Episode(list(map(turn, stored["turns"])), **{key: stored[key] for key in named})
+        Episode(list(map(turn, stored["turns"])), **{key: stored[key] for key in named if key in stored})
         for stored in record["episodes"]
     ]
     return replace(

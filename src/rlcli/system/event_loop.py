@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+LASTING = "lasting"  # The name of a task that `cancel_all` spares, because the others need it to clean up.
 CLOSING_SECONDS = 30
 TICK_SECONDS, LONGEST_TICK_SECONDS = 0.1, 0.25
 
@@ -97,7 +98,7 @@ class EventLoop:
 
 
 async def _cancel_other_tasks() -> None:
-    others = asyncio.all_tasks() - {asyncio.current_task()}
+    others = {task for task in asyncio.all_tasks() if task.get_name() != LASTING} - {asyncio.current_task()}
     for task in others:
         task.cancel()
     await asyncio.gather(*others, return_exceptions=True)

@@ -1,12 +1,14 @@
 """Questions about addresses and ports."""
 
 import ipaddress
+import resource
 import socket
 from contextlib import suppress
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
+OPEN_FILES = 65536
 
 
 def _family(host: str) -> socket.AddressFamily:
@@ -53,3 +55,11 @@ def interface_of(address: str) -> str | None:
         if any(entry.address == wanted for entry in entries):
             return name
     return None
+
+
+def allow_many_open_files() -> int:
+    """Each connection is an open file, and the usual limit is 1,024. Returns the new limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = max(soft, min(OPEN_FILES, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed

@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     MIX = 8
     EXAMPLES = 9
     CHAT = 10
+    TRIAL = 11
 
 
 def derive_seed(run_seed: int, purpose: Purpose, place: int) -> int:

@@ -22,6 +22,7 @@ from rlcli.system.errors import UserError, user_traceback
 from rlcli.system.streams import surviving_lost_output
 
 OPEN, CANCEL = "<open>", "<cancel>"
+CALL = "rlcli call"  # The name of a task that answers a request.
 LENGTH_BYTES = 8
 
 
@@ -89,8 +90,8 @@ def new_loop_for_users_code() -> asyncio.AbstractEventLoop:
 
 
 class Host:
-    def __init__(self) -> None:
-        self._sessions: dict[int, Any] = {}
+    def __init__(self, sessions: dict[int, Any] | None = None) -> None:
+        self._sessions = sessions or {}
 
     def handle(self, request: Request) -> Any:
         """The result, or a coroutine that gives it. A failure is returned, not raised."""
@@ -123,12 +124,11 @@ def _disconnect(handle: int) -> None:
         os.dup2(unconnected.fileno(), handle, inheritable=False)
 
 
-def serve(connection: socket.socket) -> None:
+def serve(connection: socket.socket, host: Host, loop: asyncio.AbstractEventLoop) -> None:
     os.register_at_fork(after_in_child=partial(_disconnect, connection.fileno()))
-    host, loop = Host(), new_loop_for_users_code()
     running: dict[int, asyncio.Task[None]] = {}
     reader, writer = loop.run_until_complete(asyncio.open_connection(sock=connection))
-    sys.path[:] = loop.run_until_complete(receive(reader))
+    sys.path[:] = loop.run_until_complete(receive(reader)) or sys.path
 
     async def reply_later(request: Request, result: Awaitable[Any]) -> None:
         send(writer, (request.id, await result))
@@ -141,7 +141,7 @@ def serve(connection: socket.socket) -> None:
                 task.cancel()
             send(writer, (request.id, None))
         elif inspect.iscoroutine(result := host.handle(request)):
-            running[request.id] = loop.create_task(reply_later(request, result))
+            running[request.id] = loop.create_task(reply_later(request, result), name=CALL)
         else:
             send(writer, (request.id, result))
 
@@ -152,4 +152,4 @@ if __name__ == "__main__":
     faulthandler.enable()
     os.set_inheritable(handle := int(sys.argv[1]), False)
     with surviving_lost_output(), suppress(EOFError, ConnectionError):  # The trainer has hung up.
-        this_module.serve(socket.socket(fileno=handle))
+        this_module.serve(socket.socket(fileno=handle), this_module.Host(), new_loop_for_users_code())

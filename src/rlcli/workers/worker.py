@@ -8,14 +8,15 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Coroutine
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 from itertools import count
 from typing import Any
 
 from rlcli.system.errors import UserError
-from rlcli.system.event_loop import EventLoop
+from rlcli.system.event_loop import LASTING, EventLoop
 from rlcli.system.watchdog import WatchedProcess, helper_environment
 from rlcli.workers.host import CANCEL, OPEN, CallFailed, Host, Request, new_loop_for_users_code, receive, send
 
@@ -34,18 +35,16 @@ class SessionLost(CallFailed):
     """The process ended while it served several calls, so this one may not be at fault."""
 
 
-class WorkerProcess:
-    def __init__(self, is_quiet: bool) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-uP", "-m", "rlcli.workers.host", str(theirs.fileno())]
-            output = subprocess.DEVNULL if is_quiet else None
-            self._process = WatchedProcess(command, helper_environment(), output, [theirs.fileno()])
+class RemoteProcess(ABC):
+    """A process that runs `host.serve` at the other end of a socket."""
+
+    def __init__(self, ours: socket.socket, import_path: list[str] | None) -> None:
+        self._import_path = import_path
         self.is_alive = True
         self._socket = ours
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._writer: asyncio.Future[asyncio.StreamWriter] = asyncio.Future()
-        self._reading = asyncio.create_task(self._read_replies())
+        self._reading = asyncio.create_task(self._read_replies(), name=LASTING)
 
     async def ask(self, request: Request, timeout: float | None) -> Any:
         if reply := await self._reply_within(request, timeout):
@@ -74,7 +73,7 @@ class WorkerProcess:
 
     async def _read_replies(self) -> None:
         reader, writer = await asyncio.open_connection(sock=self._socket)
-        send(writer, sys.path)
+        send(writer, self._import_path)
         self._writer.set_result(writer)
         try:
             with suppress(EOFError, OSError):
@@ -86,19 +85,37 @@ class WorkerProcess:
             writer.close()
         if self.is_alive:
             failure = SessionLost if len(self._replies) > 1 else CallFailed
-            await self._end(EXIT_SECONDS)
-            self._fail_all(failure(f"Its process {_ending(self._process.exit_code)}."))
+            status = await self._end(EXIT_SECONDS)
+            self._fail_all(failure(f"Its process {_ending(status)}."))
 
-    async def _end(self, patience: float) -> None:
+    async def _end(self, patience: float) -> int | None:
         self.is_alive = False
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        await asyncio.to_thread(self._process.stop, patience)
+        return await self._stop(patience)
+
+    @abstractmethod
+    async def _stop(self, patience: float) -> int | None:
+        """End the process unless it does so itself within `patience`. Returns its status, as a shell reports it."""
 
     def _fail_all(self, failure: CallFailed) -> None:
         for reply in self._replies.values():
             if not reply.done():
                 reply.set_result(failure)
+
+
+class WorkerProcess(RemoteProcess):
+    def __init__(self, is_quiet: bool, handles: Sequence[int] = ()) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-uP", "-m", "rlcli.workers.host", str(theirs.fileno())]
+            output = subprocess.DEVNULL if is_quiet else None
+            self._process = WatchedProcess(command, helper_environment(), output, [theirs.fileno(), *handles])
+        super().__init__(ours, sys.path)
+
+    async def _stop(self, patience: float) -> int | None:
+        await asyncio.to_thread(self._process.stop, patience)
+        return self._process.exit_code
 
 
 def _ending(status: int | None) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rlcli.config.code_paths import is_function_path, transform_path
 from rlcli.config.mix import reward_table
+from rlcli.config.players import players
 from rlcli.config.schema import Config
 from rlcli.reporting.logs import RESOLVED_CONFIG
 from rlcli.system.errors import UserError
@@ -39,6 +40,7 @@ def pack_code(config: Config, scratch: Path) -> Path:
 def _code_folders(config: Config) -> set[Path]:
     paths = [reward.path for reward in reward_table(config).rewards.values()]
     paths += [tool.path for tool in config.rollout.tools]
+    paths += [player.entry.path for player in players(config).values()]
     paths += [transform_path(source.type) for source in config.all_datasets.values() if source.type]
     return {folder for path in paths if is_function_path(path) and (folder := home_folder(path, config.search))}
 

@@ -8,12 +8,14 @@ const TRAINING_CURVES = {
   "frac_reward_zero_std": "Groups without signal",
   "completions/mean_length": "Completion length, tokens",
   "completions/clipped_ratio": "Completions cut off",
+  "episodes/mean_turns": "Turns in an episode",
+  "episodes/failure_ratio": "Episodes that failed",
   "entropy": "Entropy",
   "kl": "KL from the reference",
   "grad_norm": "Gradient norm",
   "sampler/logprob_gap": "Sampler gap",
 };
-const SHARES = ["frac_reward_zero_std", "completions/clipped_ratio"];
+const SHARES = ["frac_reward_zero_std", "completions/clipped_ratio", "episodes/failure_ratio"];
 const GROUPS_PER_PAGE = 10;
 runs.forEach((run, index) => (run.colour = COLOURS[index % COLOURS.length]));
 
@@ -165,9 +167,10 @@ function highlighted(text, pattern) {
 }
 
 function turnNodes(turns, pattern) {
-  return turns.map(([role, text]) => {
-    const kind = ["assistant", "tool", "call"].includes(role) ? role : "";
-    return element("div", `turn ${kind}`, element("span", "role", role), highlighted(text, pattern));
+  return turns.map(([role, text, note]) => {
+    const kind = ["assistant", "tool", "call", "rewrite", "error"].includes(role) ? role : "";
+    const parts = [element("span", "role", role), highlighted(text, pattern)];
+    return element("div", `turn ${kind}${note ? " sampled" : ""}`, ...parts, Boolean(note) && element("span", "note", note));
   });
 }
 
@@ -179,6 +182,11 @@ function rolloutNode(rollout, pattern) {
   const labels = [...rollout.rewards.map(([name, value]) => [name, number(value)]), ...rollout.extra];
   const chips = labels.map(([name, value]) => element("span", "chip", `${name} ${value}`));
   chips.push(element("span", rollout.cut ? "chip cut" : "chip", `${rollout.tokens} tokens${rollout.cut ? ", cut off" : ""}`));
+  if (rollout.stop_reason) {
+    const isMasked = rollout.cut && runs[byId("run").value].masks_cut_off;
+    chips.push(element("span", "chip", `${isMasked ? 0 : rollout.sampled} trained`));
+    chips.push(element("span", rollout.has_failed ? "chip cut" : "chip", `ended: ${rollout.stop_reason}`));
+  }
   const turns = element("div", "turns", ...turnNodes(rollout.turns, pattern));
   return element("div", "rollout", score, turns, element("div", "chips", ...chips));
 }

@@ -4,7 +4,6 @@ All requests run on the event loop. Only `complete` is awaited there: the other 
 """
 
 import asyncio
-import resource
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
@@ -17,10 +16,10 @@ from rlcli.sampling.vllm.standalone.rlcli_gate import CHANGED_HEADER, LEASE_ROUT
 from rlcli.system import network
 from rlcli.system.errors import RunError, UserError, first_line
 from rlcli.system.event_loop import EventLoop
+from rlcli.system.network import allow_many_open_files
 
 HEALTH_SECONDS = 5
 MAX_REQUESTS_AT_ONCE = 4096  # Several replicas, each with as many sequences as vLLM runs on a large GPU.
-OPEN_FILES = 65536
 REPLICA_HEADER = "X-data-parallel-rank"
 TIMEOUTS_WITHOUT_COUNTERS = 10  # With --disable-log-stats a long reply and a stuck server look the same.
 
@@ -46,7 +45,7 @@ class VllmClient:
             "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # Or every new client would load all certificates.
         }
         self._lease = ExitStack()
-        self._slots = asyncio.Semaphore(min(MAX_REQUESTS_AT_ONCE, _allow_many_open_files() // 2))
+        self._slots = asyncio.Semaphore(min(MAX_REQUESTS_AT_ONCE, allow_many_open_files() // 2))
         self._token_counters: list[str] | None = None
         self._last_look, self._last_progress = -timeout, 0.0
 
@@ -159,11 +158,3 @@ def _json(response: httpx.Response) -> Any:
     with suppress(ValueError):  # Some routes answer with plain text, or with nothing.
         return response.json()
     return None
-
-
-def _allow_many_open_files() -> int:
-    """Each request is an open file, and the usual limit is 1,024. Returns the new limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = max(soft, min(OPEN_FILES, hard))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-    return allowed
