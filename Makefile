@@ -9,10 +9,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 demo: .venv/installed
 	$(BIN)/rlcli train configs/examples/quickstart.yaml --overwrite-output-dir
 
-test: .venv/torchvision
+test: .venv/torchvision .venv/openenv
 	$(PYTEST)
 
-test-unit: .venv/torchvision
+test-unit: .venv/torchvision .venv/openenv
 	$(PYTEST) tests/unit
 
 # Real vLLM for the tests, which skip without it. Takes a few minutes and 3.5 GB.
@@ -20,6 +20,11 @@ test-vllm-env: .venv-vllm/installed
 
 .venv/torchvision: scripts/install_test_torchvision.sh .venv/installed
 	$< .venv
+	touch $@
+
+# The tests run its server. Its own requirements would bring gradio and an older mcp, so `dev` lists those it imports.
+.venv/openenv: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt openenv
 	touch $@
 
 .venv-vllm/installed: scripts/install_test_vllm.sh
