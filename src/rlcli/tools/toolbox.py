@@ -10,7 +10,7 @@ import inspect
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import cycle
@@ -22,6 +22,7 @@ from rlcli.system.errors import Problems, UserError, first_line, user_traceback
 from rlcli.system.event_loop import EventLoop
 from rlcli.system.secrets import HIDDEN, Secrets, secret_values
 from rlcli.system.text import shortened
+from rlcli.tools.failure import ToolFailure
 from rlcli.workers.host import CallFailed, then
 from rlcli.workers.importing import import_callable
 from rlcli.workers.worker import CallTimedOut, Session, SessionLost, Worker, WorkerProcess
@@ -35,6 +36,7 @@ class Tool(NamedTuple):
     name: str
     schema: dict[str, Any]
     is_async: bool
+    entry_index: int  # In `rollout.tools`, where one entry may give several tools.
 
 
 class ToolResult(NamedTuple):
@@ -48,7 +50,7 @@ class ToolResult(NamedTuple):
 
 
 class ToolFunction:
-    """A tool as it lives in a worker."""
+    """An entry of `rollout.tools` as it lives in a worker: one tool, or the list that a factory returned."""
 
     def __init__(self, entry: FunctionSpec, max_output: int) -> None:
         self._entry = entry
@@ -59,29 +61,74 @@ class ToolFunction:
                 self._function = self._function(**entry.kwargs or {})
         except UserError as error:
             raise UserError(f"`{entry.key}`: {error}") from None
+        except ConnectionError:
+            raise  # A server that is away while a worker starts costs one call, and not the run.
         except Exception as error:
             cause = f"`{entry.path}` failed. Check its `kwargs`.\n{user_traceback(error)}"
             raise UserError(f"`{entry.key}`: {cause}") from None
 
-    def describe(self, _: None) -> Tool:
+    @property
+    def _functions(self) -> Sequence[Callable[..., Any]]:
+        if isinstance(self._function, list | tuple):
+            return self._function
+        return [self._function]
+
+    def describe(self, entry_index: int) -> list[Tool]:
+        if not self._functions:
+            raise UserError(f"`{self._entry.key}`: `{self._entry.path}` returned no tools. Check its `kwargs`.")
+        return [
+            Tool(_name_of(function), self._schema_of(function), _is_async(function), entry_index)
+            for function in self._functions
+        ]
+
+    def call(self, request: tuple[str, dict[str, Any]]) -> Any:
+        # By name, as a server may list its tools in another order for each worker.
+        name, arguments = request
+        for function in self._functions:
+            if _name_of(function) == name:
+                return then(function(**arguments), partial(self._as_result, name))
+        return ToolResult.error(name, "This tool is no longer offered.")
+
+    def _schema_of(self, function: Callable[..., Any]) -> dict[str, Any]:
+        if schema := _own_schema(function):
+            if not _name_of(function):
+                raise UserError(
+                    f"`{self._entry.key}`: a tool's `schema` does not name it. Write the schema as "
+                    '{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}.'
+                )
+            return schema
+
         from transformers.utils.chat_template_utils import get_json_schema  # Slow, and only needed once.
 
         try:
-            schema = get_json_schema(self._function)
+            return get_json_schema(function)
         except Exception as error:  # It has several exceptions, none of them public.
             raise UserError(
                 f"`{self._entry.key}`: {first_line(error)}. A tool needs a type hint on each argument, and a "
                 "docstring that describes each under `Args:`."
             ) from None
-        return Tool(schema["function"]["name"], schema, inspect.iscoroutinefunction(self._function))
 
-    def call(self, arguments: dict[str, Any]) -> Any:
-        return then(self._function(**arguments), self._as_text)
-
-    def _as_text(self, result: Any) -> str:
+    def _as_result(self, name: str, result: Any) -> ToolResult:
+        if isinstance(result, ToolFailure):
+            return ToolResult.error(name, _for_the_model(result.cause, self._entry, self._max_output))
         if not isinstance(result, str):
             result = json.dumps(result, default=str, ensure_ascii=False, skipkeys=True)
-        return _for_the_model(result, self._entry, self._max_output)
+        return ToolResult(name, _for_the_model(result, self._entry, self._max_output))
+
+
+def _own_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
+    schema = getattr(function, "schema", None)
+    return schema if isinstance(schema, dict) else None
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    if schema := _own_schema(function):
+        return str(schema.get("function", {}).get("name", ""))
+    return str(getattr(function, "__name__", ""))
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _for_the_model(text: str, entry: FunctionSpec, limit: int) -> str:
@@ -100,6 +147,7 @@ class Toolbox:
     def __init__(self, spec: ToolsSpec, tools: Sequence[Tool]) -> None:
         self._spec = spec
         self._names = [tool.name for tool in tools]
+        self._entry_indices = [tool.entry_index for tool in tools]
         self._may_share = [tool.is_async for tool in tools]
         self._workers = [_ToolWorker(spec) for _ in range(2 * spec.tool_workers)]  # Each starts when it is needed.
         self._shared = cycle(self._workers[spec.tool_workers :])
@@ -127,19 +175,20 @@ class Toolbox:
             return ToolResult.error(name, f"There is no such tool, only {', '.join(self._names)}.")
         index = self._names.index(name)
         try:
-            return ToolResult(name, await self._call(index, arguments))
+            return await self._call(index, arguments)
         except CallTimedOut:
             return ToolResult.error(name, f"The tool did not finish within {self._spec.tool_timeout:g} seconds.")
         except CallFailed as failure:
             # Only the exception is kept, as the frames above it would teach the model this machine's paths.
             lines = [line for line in str(failure).splitlines() if not line.startswith(("  ", "Traceback"))]
-            cause = _for_the_model("\n".join(lines), self._spec.functions[index], self._spec.max_tool_output)
+            entry = self._spec.functions[self._entry_indices[index]]
+            cause = _for_the_model("\n".join(lines), entry, self._spec.max_tool_output)
             return ToolResult.error(name, cause)
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.close() for worker in self._workers))
 
-    async def _call(self, index: int, arguments: dict[str, Any]) -> str:
+    async def _call(self, index: int, arguments: dict[str, Any]) -> ToolResult:
         if self._may_share[index]:
             try:
                 return await self._call_in(next(self._shared), index, arguments)
@@ -151,10 +200,11 @@ class Toolbox:
         finally:
             self._idle.put_nowait(worker)
 
-    async def _call_in(self, worker: _ToolWorker, index: int, arguments: dict[str, Any]) -> str:
-        await worker.sessions[index].open()
-        text: str = await worker.sessions[index].call("call", arguments, self._spec.tool_timeout)
-        return text
+    async def _call_in(self, worker: _ToolWorker, index: int, arguments: dict[str, Any]) -> ToolResult:
+        session = worker.sessions[self._entry_indices[index]]
+        await session.open()
+        result: ToolResult = await session.call("call", (self._names[index], arguments), self._spec.tool_timeout)
+        return result
 
     def _stop_sharing(self, index: int) -> None:
         if self._may_share[index]:
@@ -181,20 +231,22 @@ def describe_tools(spec: ToolsSpec, problems: Problems) -> list[Tool]:
     tools: dict[str, Tool] = {}
     worker = _ToolWorker(spec, is_quiet=True)
 
-    async def describe(entry: FunctionSpec, session: Session) -> None:
+    async def describe(index: int, entry: FunctionSpec) -> None:
+        session = worker.sessions[index]
         try:
             await session.open()
-            tool = await session.call("describe")
+            described = await session.call("describe", index)
         except CallFailed as failure:
             raise UserError(f"`{entry.key}`: cannot load `{entry.path}`. {failure}") from None
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise UserError(f"`{entry.key}`: two tools are named `{tool.name}`. Rename one.")
+        for tool in described:
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise UserError(f"`{entry.key}`: two tools are named `{tool.name}`. Rename one, or leave one out.")
 
     with closing(EventLoop()) as loop:
         try:
-            for entry, session in zip(spec.functions, worker.sessions, strict=True):
+            for index, entry in enumerate(spec.functions):
                 if is_function_path(entry.path):
-                    problems.attempt(loop.run, describe(entry, session))
+                    problems.attempt(loop.run, describe(index, entry))
         finally:
             loop.run(worker.close())
     return list(tools.values())
