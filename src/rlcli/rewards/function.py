@@ -20,7 +20,7 @@ from rlcli.system.errors import UserError, user_traceback
 from rlcli.system.pictures import opened
 from rlcli.types import Image, Observations
 from rlcli.workers.host import then
-from rlcli.workers.importing import import_callable
+from rlcli.workers.importing import import_callable, with_variables
 
 SIGNS_OF_A_REWARD = {"prompts", "completions", "completion_ids", "environments"}
 LARGEST_VALUE = 1e100  # Sums of the squares of these still fit in a float.
@@ -137,9 +137,9 @@ def with_pillow_images(values: Any) -> Any:
 
 
 def _load_function(entry: FunctionSpec, index: int) -> tuple[Reward, Callable[..., Any]]:
-    named = import_callable(entry)
+    named, kwargs = import_callable(entry), with_variables(entry)
     try:
-        function = _made_from(named, entry.kwargs)
+        function = _made_from(named, kwargs)
         parameters = inspect.signature(function).parameters.values()
     except UserError as error:
         raise UserError(f"`{entry.key}`: {error}") from None

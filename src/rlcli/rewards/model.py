@@ -19,12 +19,14 @@ from rlcli.config.specs import FunctionSpec
 from rlcli.data.messages import text_of
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message
+from rlcli.workers.importing import with_variables
 
 
 class RewardModel:
     def __init__(self, entry: FunctionSpec, trust_remote_code: bool, with_weights: bool) -> None:
         self._place = f"`{entry.key}`: the reward model `{entry.path}`"
         source, options = entry.search.locate(entry.path), {"trust_remote_code": trust_remote_code}
+        kwargs = with_variables(entry) or {}
         self._model: Any = None
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(source, **options)
@@ -32,7 +34,7 @@ class RewardModel:
             self._check(model_config, Path(source))
             self.context_length: int | None = getattr(model_config.get_text_config(), "max_position_embeddings", None)
             if with_weights:
-                self._model = self._load(source, options | (entry.kwargs or {}))
+                self._model = self._load(source, options | kwargs)
         except (OSError, ValueError, TypeError, SafetensorError) as error:
             raise UserError(
                 f"{self._place} cannot be loaded: {first_line(error)}. Check the folder or Hub id. "

@@ -3,6 +3,8 @@
 A secret is known by its name, in the environment or the config. Most are *keys*, which no text holds by chance, so
 they are taken out of everything. A weak password such as `postgres` is also a word, and text for or by the model keeps
 it: hiding it there would change what is learned, and the gaps would give it away.
+
+A variable that a `kwargs` refers to as `${NAME}` is a secret under any name. The reference itself is none.
 """
 
 import json
@@ -16,6 +18,7 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 SHORTEST_SECRET = 8  # A shorter value would also match ordinary text.
+REFERENCE = re.compile(r"\$(?P<escape>\$?)\{(?P<name>[A-Z_][A-Z0-9_]*)\}")
 
 # These names mean a credential, whatever the value.
 _CREDENTIAL = re.compile(
@@ -40,14 +43,45 @@ _MARKER = re.compile(r"\s*[<\[].*[>\]]\s*")  # Such as `</answer>` or `[PAD]`.
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _URL_PARAMETER = re.compile(r"([?&])([\w-]*(?:token|sig|signature|key|credential))=([^&\s`'\"]+)", re.IGNORECASE)
 _SIGNING_PARAMETER = re.compile(r"key|sig|.*signature", re.IGNORECASE)
+_ONLY_REFERENCES = re.compile(r"((?i:Bearer|Basic|Token) )?(\$\{[A-Z_][A-Z0-9_]*\}:?)+")
 
 
-_keys_in_settings: set[str] = set()  # Global, as the environment is.
+# Global, as the environment is.
+_keys_in_settings: set[str] = set()
+_referenced_variables: set[str] = set()
 
 
 def remember_keys(settings: Any) -> None:
     """From now on, hide the keys in these settings wherever else they turn up."""
     _keys_in_settings.update(filter(_is_key, secret_values(settings)))
+    for path, text in _strings(settings):
+        if "kwargs" in path:
+            _referenced_variables.update(_variables_in(text))
+
+
+def remember_variable(name: str) -> None:
+    """From now on, hide this environment variable's value."""
+    _referenced_variables.add(name)
+
+
+def _variables_in(text: str) -> list[str]:
+    return [reference["name"] for reference in REFERENCE.finditer(text) if not reference["escape"]]
+
+
+def _values_of(variables: Iterable[str]) -> Iterator[str]:
+    """A path that exists is no secret, and hiding it would take the run's own folders out of its settings."""
+    for name in variables:
+        value = os.environ.get(name, "").strip()
+        if value and not _is_path(value):
+            yield value.removeprefix("Bearer ")
+
+
+def _is_path(value: str) -> bool:
+    return value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (Path raises if it is too long)
+
+
+def _is_reference(value: str) -> bool:
+    return bool(_ONLY_REFERENCES.fullmatch(value))
 
 
 @dataclass(frozen=True)
@@ -63,6 +97,7 @@ class Secrets:
     @classmethod
     def in_environment_and(cls, others: Iterable[str]) -> "Secrets":
         values = {*others, *(secret for variable in os.environ.items() for secret in _in_variable(*variable))}
+        values.update(_values_of(tuple(_referenced_variables)))  # A copy, as another thread may add to it.
         values = {value for value in values if len(value) >= SHORTEST_SECRET}
         values |= {json.dumps(value)[1:-1] for value in values}  # As JSON, and mostly Python, would quote them.
         return cls(tuple(sorted(values, key=len, reverse=True)))
@@ -86,7 +121,12 @@ class Secrets:
 
     def _without_any(self, text: str) -> str:
         text = _ISSUED_KEY.sub(HIDDEN, _replaced(text, self.values))
-        return _URL_PARAMETER.sub(_without_credential, _URL_PASSWORD.sub(HIDDEN, text))
+        return _URL_PARAMETER.sub(_without_credential, _URL_PASSWORD.sub(_without_login, text))
+
+
+def _without_login(login: re.Match[str]) -> str:
+    _, _, password = login[0].partition(":")
+    return login[0] if _is_reference(password or login[0]) else HIDDEN
 
 
 def _without_credential(parameter: re.Match[str]) -> str:
@@ -96,6 +136,8 @@ def _without_credential(parameter: re.Match[str]) -> str:
 def _is_credential(parameter: re.Match[str]) -> bool:
     """As against `page_token=2` or `sort_key=price`."""
     _, name, value = parameter.groups()
+    if _is_reference(value):
+        return False
     return bool(_SIGNING_PARAMETER.fullmatch(name)) or _is_secret(name, value)
 
 
@@ -103,16 +145,16 @@ def _is_credential(parameter: re.Match[str]) -> bool:
 def _in_variable(name: str, value: str) -> tuple[str, ...]:
     found = [*_within(value)]
     is_setting = _MARKER.fullmatch(value) and "{" not in value  # JSON, on the other hand, may hold credentials.
-    is_path = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 (Path raises if it is too long)
     is_named_so = _may_be_credential(name) or (_KEY_VARIABLE.search(name) and _KEY.fullmatch(value))
-    if is_named_so and not is_setting and not is_path:
+    if is_named_so and not is_setting and not _is_path(value):
         found.append(value.strip().removeprefix("Bearer "))
     return tuple(found)
 
 
 def _within(text: str) -> Iterator[str]:
     yield from _ISSUED_KEY.findall(text)
-    yield from (login.partition(":")[2] for login in _URL_PASSWORD.findall(text))
+    passwords = (login.partition(":")[2] for login in _URL_PASSWORD.findall(text))
+    yield from (password for password in passwords if not _is_reference(password))
     yield from (parameter[3] for parameter in _URL_PARAMETER.finditer(text) if _is_credential(parameter))
 
 
@@ -177,7 +219,7 @@ def _may_be_credential(name: str) -> bool:
 def _is_secret(name: str, value: Any) -> bool:
     if not isinstance(value, str):
         return bool(value and _CREDENTIAL.search(name))
-    if not value or _MARKER.fullmatch(value):
+    if not value or _MARKER.fullmatch(value) or _is_reference(value):
         return False
     if _CREDENTIAL.search(name):
         return True
@@ -188,10 +230,12 @@ def _is_secret(name: str, value: Any) -> bool:
 
 def _hide_in_arguments(before: Any, item: Any) -> Any:
     """A list may be a command line, with `--hf-token X` or `--hf-token=X`."""
+    if isinstance(item, str) and _is_reference(item):
+        return item
     if isinstance(before, str) and before.startswith("--") and "=" not in before and _may_be_credential(before):
         return HIDDEN
     if isinstance(item, str) and item.startswith("--"):
-        flag, equals, _ = item.partition("=")
-        if equals and _may_be_credential(flag):
+        flag, equals, value = item.partition("=")
+        if equals and _may_be_credential(flag) and not _is_reference(value):
             return f"{flag}={HIDDEN}"
     return hide_in_data(item)

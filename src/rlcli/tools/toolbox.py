@@ -24,7 +24,7 @@ from rlcli.system.secrets import HIDDEN, Secrets, secret_values
 from rlcli.system.text import shortened
 from rlcli.tools.failure import ToolFailure
 from rlcli.workers.host import CallFailed, then
-from rlcli.workers.importing import import_callable
+from rlcli.workers.importing import import_callable, with_variables
 from rlcli.workers.worker import CallTimedOut, Session, SessionLost, Worker, WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class ToolFunction:
         self._function = import_callable(entry)
         try:
             if entry.kwargs is not None or "Callable" in str(inspect.signature(self._function).return_annotation):
-                self._function = self._function(**entry.kwargs or {})
+                self._function = self._function(**with_variables(entry) or {})
         except UserError as error:
             raise UserError(f"`{entry.key}`: {error}") from None
         except ConnectionError:

@@ -1,10 +1,12 @@
-"""Import what a config names: `package.module.function` or `folder/file.py:function`."""
+"""Import what a config names: `package.module.function` or `folder/file.py:function`, and fill in its `kwargs`."""
 
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +15,7 @@ from typing import Any
 from rlcli.config.in_memory import no_longer_here, stands_for_an_object
 from rlcli.config.specs import FunctionSpec, SearchPath
 from rlcli.system.errors import UserError, did_you_mean, user_traceback
+from rlcli.system.secrets import REFERENCE, remember_variable
 
 # On a cluster, this names a folder with a copy of the user's code. It wins over a node's own, which may be old.
 SHIPPED_CODE_VARIABLE = "RLCLI_SHIPPED_CODE"
@@ -43,6 +46,43 @@ def import_callable(spec: FunctionSpec) -> Callable[..., Any]:
         advice = did_you_mean(name, known) or f" It has: {', '.join(known) or 'none'}."
         raise UserError(f"{place}: {module.__file__ or source} has no function `{name}`.{advice}")
     return function
+
+
+def with_variables(spec: FunctionSpec) -> dict[str, Any] | None:
+    """The spec's `kwargs`, with each `${NAME}` replaced by that environment variable.
+
+    Call this in the process where the function runs, and keep the result out of specs, which get sent and written.
+    """
+    kwargs: dict[str, Any] | None = _filled_in(spec.kwargs, f"{spec.key}.kwargs")
+    return kwargs
+
+
+def _filled_in(value: Any, key: str) -> Any:
+    """What holds no variable stays the same object, since a config made in Python may share it with its caller."""
+    if isinstance(value, str) and REFERENCE.search(value):
+        return REFERENCE.sub(partial(_variable, key), value)
+    if isinstance(value, dict):
+        entries = {name: _filled_in(item, f"{key}.{name}") for name, item in value.items()}
+        if any(entries[name] is not item for name, item in value.items()):
+            return entries
+    if isinstance(value, list | tuple):
+        items = [_filled_in(item, f"{key}[{index}]") for index, item in enumerate(value)]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def _variable(key: str, reference: re.Match[str]) -> str:
+    name = reference["name"]
+    if reference["escape"]:
+        return reference[0].removeprefix("$")
+    if name not in os.environ:
+        raise UserError(
+            f"`{key}` refers to the environment variable `{name}`, which is not set. "
+            f"Export it on each machine of the run, or write `$${{{name}}}` for the text itself."
+        )
+    remember_variable(name)
+    return os.environ[name]
 
 
 def home_folder(path: str, search: SearchPath) -> Path | None:
