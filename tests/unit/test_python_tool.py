@@ -9,7 +9,7 @@ import pytest
 
 from rlcli import UserError
 from rlcli.tools import python
-from rlcli.tools.sandbox import FILE_BYTES
+from rlcli.workers.sandbox import FILE_BYTES
 
 needs_bubblewrap = pytest.mark.skipif(
     not shutil.which("bwrap") and not os.environ.get("RLCLI_TEST_REQUIRE_ALL"), reason="needs bubblewrap"
