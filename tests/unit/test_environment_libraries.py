@@ -10,6 +10,7 @@ from reasoning_gym import create_dataset
 from textarena import make
 
 from rlcli.environments import reasoning_gym, textarena
+from rlcli.environments.reasoning_tasks import EVALUATING_TASKS
 from rlcli.system.errors import UserError
 
 ALL_GYM_REWARDS = ["correct", "score", "answered"]
@@ -169,3 +170,15 @@ def test_a_move_that_breaks_the_game_loses_it():
 def test_the_seed_decides_the_game():
     boards = [textarena("Sudoku-v0-very-easy").reset(seed) for seed in (1, 2, 1)]
     assert boards[0] == boards[2] != boards[1]
+
+
+@pytest.mark.parametrize("task", EVALUATING_TASKS)
+def test_an_answer_is_never_run_as_code_and_the_right_one_still_counts(task, tmp_path):
+    question, trace = reasoning_gym(task), tmp_path / "ran"
+    for seed in range(3):
+        question.reset(seed)
+        assert question.step(f"<answer>{question._entry['answer']}</answer>")[1]["correct"] == 1
+    code = f"open({str(trace)!r}, 'w')"
+    for answer in (code, f"[{code}]", f"sin({code!r})", f"1 + {code}"):
+        assert question.step(f"<answer>{answer}</answer>")[1] == {"correct": 0}
+    assert not trace.exists()

@@ -10,6 +10,7 @@ import pytest
 
 from rlcli.environments import openenv, openenv_connection
 from rlcli.system.errors import UserError
+from tests.support.episodes import play
 from tests.support.toy_servers import TOKEN, behind_token, guessing_app, nobody_listening, serving
 
 pytestmark = pytest.mark.skipif(
@@ -116,10 +117,9 @@ def test_a_full_server_is_tried_again_and_then_explained(monkeypatch):
         assert patient.reset(1) == "Guess below 10."
 
 
-def test_headers_reach_the_server_and_may_come_from_the_environment(monkeypatch):
-    monkeypatch.setenv("TOY_TOKEN", TOKEN)
+def test_headers_reach_the_server():
     with serving(behind_token(guessing_app())) as url:
-        with closing(openenv(url, headers={"Authorization": "Bearer ${TOY_TOKEN}"})) as episode:
+        with closing(openenv(url, headers={"Authorization": f"Bearer {TOKEN}"})) as episode:
             assert episode.reset(1) == "Guess below 10."
         with closing(openenv(url)) as episode, pytest.raises(UserError, match=r"403.*`headers`"):
             episode.reset(1)
@@ -131,3 +131,22 @@ def test_a_wrong_url_is_explained():
             episode.reset(1)
         with pytest.raises(UserError, match="Give an http, https, ws or wss URL"):
             openenv(url.removeprefix("http://"))
+
+
+def test_a_run_plays_on_a_server_whose_address_comes_from_the_environment(project, url, monkeypatch):
+    monkeypatch.setenv("GAME_SERVER", url)
+    keys = {
+        "rollout.environment": {"path": "rlcli.environments.openenv", "kwargs": AS_TEXT | {"url": "${GAME_SERVER}"}}
+    }
+    keys |= {
+        "datasets": None,
+        "trl.max_completion_length": 200,
+        "sequence_len": 50,
+        "rollout.max_concurrent_episodes": 1,
+    }
+    digits = list("0123456789")
+    rising, falling = play(project, keys, [digits, digits[::-1]])
+    for row in (rising, falling):
+        assert row["rewards"]["environment"] == sum(turn["rewards"]["environment"] for turn in row["turns"])
+    assert "Right, Ann." in (rising["last_observation"], falling["last_observation"])
+    assert not any(url.encode() in data for data in project.files().values())

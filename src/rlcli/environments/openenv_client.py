@@ -1,7 +1,6 @@
 """An environment on an OpenEnv server: the model's text becomes an action, and an observation becomes text."""
 
 import json
-import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +35,7 @@ def openenv(
         raise UserError(
             f"`{action_field}` is the `action_field`, which the model fills. Take it out of `fixed_fields`."
         )
-    headers = {name: os.path.expandvars(str(value)) for name, value in (headers or {}).items()}
+    headers = {name: str(value) for name, value in (headers or {}).items()}
     connection = Connection(str(url), headers, connect_timeout)
     return RemoteEnvironment(connection, action_field, fixed_fields or {}, observation_field, reset_kwargs or {})
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,12 @@ from rlcli.system.extras import needing_extra
 INSTRUCTION = "Give your final answer between <answer> and </answer>, with nothing else between those tags."
 REWARDS = ("correct", "score", "answered")
 NON_ANSWERS = ("", "no idea at all")
+# The scorers of these tasks hand the answer to `eval`, themselves or through SymPy.
+EVALUATING_TASKS = (
+    *("binary_matrix", "countdown", "intermediate_integration", "n_queens", "polynomial_multiplication"),
+    *("puzzle24", "simple_integration", "spiral_matrix", "string_insertion"),
+)
+_NAME_IN_MATHS = re.compile(r"[A-Za-z]|a?(sin|cos|tan|sec|csc|cot)h?|exp|log|ln|sqrt|Abs|pi")
 
 
 def reasoning_gym(name: str | Sequence[str], rewards: str | Sequence[str] = "correct", **settings: Any) -> "Question":
@@ -57,6 +64,7 @@ class Question:
 
         # The task draws from `Random(seed)`. With the same stream here, each task would get only some of its questions.
         task, settings = random.Random(f"task {seed}").choice(self._tasks)
+        self._is_evaluated = task in EVALUATING_TASKS
         self._dataset = create_dataset(task, seed=seed, size=1, **settings)
         self._entry = self._dataset[0]
         return f"{self._entry['question'].rstrip()}\n\n{INSTRUCTION}"
@@ -69,7 +77,7 @@ class Question:
 
     def _earned_score(self, answer: str) -> float:
         """The library's score, unless saying nothing of use gets as much."""
-        if not answer:
+        if not answer or (self._is_evaluated and not _is_only_data(answer)):
             return 0.0
         free_score = max(map(self._library_score, NON_ANSWERS))
         if free_score >= 1:  # The scorer of `game_of_life_halting` accepts any text.
@@ -84,6 +92,17 @@ class Question:
             return float(self._dataset.score_answer(answer, self._entry))
         except (Exception, SystemExit):  # Some scorers raise on text that they cannot parse, and some evaluate it.
             return 0.0
+
+
+def _is_only_data(answer: str) -> bool:
+    """Evaluating it runs no code: it is a formula of variables and known functions, lists of letters, or capitals."""
+    if not answer.isascii() or "__" in answer or re.search(r"\.[\s\\]*[A-Za-z_#]", answer):
+        return False
+    names = re.findall(r"[A-Za-z_]\w*", answer)
+    if re.fullmatch(r"[\w\s+*/^().,=-]*", answer) and all(map(_NAME_IN_MATHS.fullmatch, names)):
+        return True
+    is_lists_of_letters = re.fullmatch(r"""[\w\s\[\],'"]*""", answer) and all(len(name) == 1 for name in names)
+    return bool(is_lists_of_letters or re.fullmatch("[A-Z]+", answer))
 
 
 def _last_answer(reply: str) -> str:

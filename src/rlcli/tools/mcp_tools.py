@@ -1,6 +1,5 @@
 """The tools of a Model Context Protocol (MCP) server."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,9 +25,9 @@ def mcp(
             raise UserError(f"`{key}` is not a list. Write it as `{key}: [first, second]`.")
     server: LocalServer | HttpServer
     if command and not (url or headers):
-        server = LocalServer(command, list(map(str, args or [])), _expanded(env, "env"))
+        server = LocalServer(command, list(map(str, args or [])), _as_texts(env, "env"))
     elif url and not (command or args or env):
-        server = HttpServer(url, _expanded(headers, "headers"))
+        server = HttpServer(url, _as_texts(headers, "headers"))
     else:
         raise UserError("in `kwargs`, give either `command` (with `args` and `env`) or `url` (with `headers`).")
 
@@ -42,8 +41,7 @@ def mcp(
     return [offered[name] for name in tools or offered]
 
 
-def _expanded(values: dict[str, str] | None, key: str) -> dict[str, str]:
-    """`${NAME}` lets a key stay out of the config."""
+def _as_texts(values: dict[str, str] | None, key: str) -> dict[str, str]:
     if not isinstance(values, dict | None):
         raise UserError(f"`{key}` is not a mapping. Write it as `{key}: {{NAME: value}}`.")
-    return {name: os.path.expandvars(str(value)) for name, value in (values or {}).items()}
+    return {name: str(value) for name, value in (values or {}).items()}

@@ -75,7 +75,8 @@ class BuiltinSampler:
             self._serving = asyncio.create_task(self._serve(queue))
 
     async def _serve(self, queue: list[Waiting]) -> None:
-        queue.sort(key=lambda waiting: (waiting[0].group, waiting[0].seed, waiting[0].number))
+        # Episodes that have gone alike so far become neighbours, and so share their context.
+        queue.sort(key=lambda waiting: (waiting[0].group, waiting[0].prompt.ids, waiting[0].seed, waiting[0].number))
         requests = [request for request, _ in queue]
         completions = await self._loop.on_main_thread(partial(self._batches.sample, requests, self._version))
         for (_, future), completion in zip(queue, completions, strict=True):
