@@ -26,6 +26,6 @@ lora_alpha: 16
 lora_target_linear: true
 
 prompts_per_step: 4
-max_steps: 40
+max_steps: 24
 learning_rate: 5e-4
 lr_scheduler: linear

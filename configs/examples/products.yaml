@@ -1,4 +1,4 @@
-# Teaches a small model to call a calculator. The warm start shows how, though most of its examples only guess. RL
+# Teaches a small model to call a calculator. The warm start shows how, though half of its examples only guess. RL
 # then finds that calling pays, since only the answer is rewarded. Runs on a CPU.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: outputs/products
@@ -8,7 +8,8 @@ val_set_size: 32
 
 warm_start:
   datasets: [{path: products/examples.jsonl}]
-  examples_per_step: 3
+  max_steps: 20
+  examples_per_step: 4
   learning_rate: 1e-3
 
 rl: grpo
@@ -25,7 +26,7 @@ adapter: lora
 lora_alpha: 16
 lora_target_linear: true
 
-prompts_per_step: 2
-max_steps: 10
-learning_rate: 3e-4
+prompts_per_step: 3
+max_steps: 12
+learning_rate: 5e-4
 lr_scheduler: linear

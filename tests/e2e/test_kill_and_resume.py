@@ -1,5 +1,6 @@
 """Runs that are killed with SIGKILL, again and again, end as if nothing had happened."""
 
+import json
 import random
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from tests.support.batches import LORA
+from tests.support.episodes import SEVERAL_TURNS, player
 from tests.support.golden import copy_project
 from tests.support.plain import relative_error
 from tests.support.processes import assert_all_end, descendants, running, wait_for
@@ -79,6 +81,20 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(project, processes, k
     generator = random.Random(0)
     for _ in range(kills):
         kill_at_random(project, flags, generator)
+    assert "Resuming after step" in finish(project, *flags)
+
+    assert torch.equal(saved_weights(project.output), saved_weights(unbroken))
+    for log in ("metrics", "rollouts", "eval"):
+        assert without_timings(project.read(log)) == without_timings(read_jsonl(unbroken / f"{log}.jsonl"))
+
+
+def test_a_run_with_a_seeded_environment_that_is_killed_ends_bit_identical_however_long_its_steps_take(project):
+    keys = SEVERAL_TURNS | {"max_steps": 12, "save_steps": 1, "datasets": None, "val_set_size": 2, "eval_steps": 4}
+    keys |= {"rollout.environment": player("Letters", jitter=0.02), "rollout.max_concurrent_episodes": 5, "rl": "gdpo"}
+    flags = ["--resume", *(f"--{key}={json.dumps(value)}" for key, value in keys.items() if not isinstance(value, str))]
+    flags += as_flags({key: value for key, value in keys.items() if isinstance(value, str)})
+    finish(project, *flags, "--output-dir", unbroken := project.folder / "unbroken")
+    kill_at_random(project, flags, random.Random(0), after_steps=3)
     assert "Resuming after step" in finish(project, *flags)
 
     assert torch.equal(saved_weights(project.output), saved_weights(unbroken))

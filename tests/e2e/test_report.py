@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from rlcli.cli import app
 from rlcli.commands.train import open_trainer
 from rlcli.reporting import report
+from tests.support.episodes import environment_and_agent, play, player
 from tests.support.runs import Project, read_jsonl, write_jsonl
 from tests.support.stages import write_rows
 
@@ -197,3 +198,27 @@ def test_a_group_that_only_the_teacher_teaches_is_not_said_to_have_no_signal(sho
     groups = show(project.train(keys) / "report.html").locator("#groups")
     expect(groups).to_contain_text("Only the teacher gives a signal")
     expect(groups).not_to_contain_text("No signal")
+
+
+def test_a_transcript_shows_each_turn_with_its_rewards_its_ending_and_what_was_trained(show, project):
+    (folder := project.folder / "episodes").mkdir()
+    keys = environment_and_agent() | {"prompts_per_step": 2, "rollout.max_concurrent_episodes": 3}
+    keys["datasets"][0]["environment"] = player("Obedient", folder=str(folder))
+    play(
+        project,
+        keys | {"rollout.max_turn_length": None},
+        [[MARKUP, "end", "c", "d"], ["raise", "b", "c", "d"], ["end"] * 4],
+    )
+    page = show(project.output / "report.html")
+
+    game = page.locator(".group", has_text="Go.")
+    best = game.locator(".rollout").first
+    assert best.locator("pre").all_text_contents() == [MARKUP, "On.", "end", "On."]
+    notes = [f"{len(text) + 1} tokens · environment {len(text)}" for text in (MARKUP, "end")]
+    assert best.locator(".note").all_text_contents() == notes
+    expect(best.locator(".chips")).to_contain_text(f"{len(MARKUP) + 5} trainedended: done")
+    failed = game.locator(".rollout", has_text="ended: error")
+    expect(failed.locator(".turn.error")).to_contain_text("ValueError: no such move")
+    expect(failed.locator(".note")).to_have_text("6 tokens, not trained")
+    expect(page.locator(".turn.rewrite")).to_have_count(3)
+    assert page.title().endswith("rlcli") and page.locator("#groups img").count() == 0

@@ -21,12 +21,13 @@ from rlcli.sampling.vllm.teacher import ServedTeacher
 from rlcli.system import network
 from rlcli.types import Continuation, ModelInput
 from tests.support.batches import LORA, perturb, requests_for
+from tests.support.episodes import assert_both_were_played, assert_update_is_a_plain_one, environment_and_agent
 from tests.support.plain import load_plain, plain_distributions, plain_logprobs
 from tests.support.processes import assert_all_end, descendants, running, wait_for, wait_for_text
 from tests.support.replay import load_published
 from tests.support.runs import Project, read_jsonl, run_command, write_jsonl
 from tests.support.samplers import start_generating
-from tests.support.stages import write_rows
+from tests.support.stages import PLAIN, write_rows
 from tests.support.tiny import make_tokenizer
 from tests.support.tool_use import TOOLS, call, scripted
 from tests.support.vllm import MODEL_SHAPE, USE_VLLM, as_flags, needs_vllm
@@ -195,9 +196,24 @@ def train_with_tools(project, keys):
     assert max(row["sampler/probe_gap"] for row in project.read("metrics")) < 1e-3
 
 
-@pytest.mark.parametrize("keys", [{"max_steps": 1}, {"max_steps": 4} | LORA | IN_FLIGHT], ids=["in step", "ahead"])
-def test_the_server_takes_the_next_turn_after_a_tool_from_the_same_tokens(ready, project, keys):
-    train_with_tools(project, keys)
+def test_a_server_that_runs_ahead_takes_the_next_turn_after_a_tool_from_the_same_tokens(ready, project):
+    train_with_tools(project, {"max_steps": 4} | LORA | IN_FLIGHT)
+
+
+UNCORRECTED = USE_VLLM | {"trl.vllm_importance_sampling_correction": False}
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_an_environment_and_an_agent_that_rewrites_its_history_give_a_plain_update(ready, project, processes):
+    project.train(environment_and_agent() | UNCORRECTED, num_processes=processes)
+    assert_both_were_played(project)
+    assert_update_is_a_plain_one(project)
+    assert project.read("metrics")[0]["sampler/logprob_gap"] < 1e-3
+
+
+def test_tools_give_a_plain_update(ready, project):
+    train_with_tools(project, PLAIN | UNCORRECTED)
+    assert_update_is_a_plain_one(project)
 
 
 @pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])

@@ -20,6 +20,22 @@ def player(name, **kwargs):
     return {"path": f"{PLAYERS}:{name}", "kwargs": kwargs}
 
 
+def environment_and_agent(**kwargs):
+    """One run in which half of the groups are an environment's, and half an agent's."""
+    entries = [{"label": "game", "environment": player("Letters", **kwargs)}, {"label": "agent"}]
+    keys = {"datasets": [{"path": "data.jsonl", "share": 1} | entry for entry in entries]}
+    return SEVERAL_TURNS | keys | {"rollout.agent": player("forgetful_agent"), "rollout.max_concurrent_episodes": 6}
+
+
+def assert_both_were_played(project):
+    rows = project.read("rollouts")
+    assert {(row["dataset"], len(row["turns"]), len(sequences_of(row))) for row in rows} == {
+        ("game", 3, 1),
+        ("agent", 4, 2),
+    }
+    assert {row["dataset"] for row in rows if row["advantage"]} == {"game", "agent"}
+
+
 def play(project, keys, scripts, tokenizer=None):
     """One group a step, whose episode number n says `scripts[n]`."""
     keys = PLAIN | {"trl.reward_funcs": None, "prompts_per_step": 1, "trl.num_generations": len(scripts)} | keys

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlcli.algorithm.advantages import gdpo_advantages, gdpo_scores, grpo_advantages
+from rlcli.algorithm.advantages import gdpo_advantages, gdpo_scores, grpo_advantages, with_unknowns_as_average
 from rlcli.reporting.metrics import step_metrics
 from tests.support.batches import make_batch, make_config
 
@@ -96,3 +96,10 @@ def test_advantages_are_finite_and_cancel_in_every_group(rewards):
 @given(steps)
 def test_the_order_of_groups_and_completions_does_not_matter(rewards):
     torch.testing.assert_close(gdpo(rewards.flip(0, 1), [2, 1]).flip(0, 1), gdpo(rewards, [2, 1]), atol=1e-2, rtol=0)
+
+
+def test_a_score_that_is_unknown_counts_as_its_groups_mean_and_not_as_zero():
+    nan = float("nan")
+    rewards = torch.tensor([[[1, 0.8], [1, nan], [1, 0.4], [nan, nan]]], dtype=torch.float64)
+    filled = with_unknowns_as_average(rewards, torch.tensor([False, True]))
+    assert grpo_advantages(filled, torch.ones(1, 1, 2), "none").tolist() == [pytest.approx([0.2, 0, -0.2, 0])]

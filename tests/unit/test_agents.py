@@ -80,3 +80,12 @@ def test_an_agent_that_fails_costs_its_episode_and_the_endpoint_keeps_its_limits
         assert (seen[name][0], words in seen[name][1]) == (status, True), seen[name]
     assert seen["models"] and seen["base_url"].startswith("http://127.0.0.1:")
     assert not any(seen["api_key"].encode() in data for data in project.files().values())
+
+
+def test_a_warm_start_offers_the_agents_own_tools_as_its_episodes_do(project, tiny_model):
+    asked = [{"role": "system", "content": "Use the tool."}, {"role": "user", "content": "2 + 3?"}]
+    write_jsonl(project.folder / "chats.jsonl", [{"messages": [*asked, {"role": "assistant", "content": "5"}]}])
+    write_jsonl(project.folder / "data.jsonl", [{"prompt": "2 + 3?", "answer": "chat"}])
+    keys = {"base_model": tiny_model(max_position_embeddings=4096), "rollout.agent": player("framework_agent")}
+    row, _ = play(project, keys | {"warm_start": {"datasets": [{"path": "chats.jsonl"}]}}, [["It is 5."], ["No."]])
+    assert project.read("warm-start/rollouts")[0]["prompt_ids"] == row["prompt_ids"]

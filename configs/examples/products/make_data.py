@@ -1,4 +1,4 @@
-"""Write the questions, and a few examples of which only one in three uses the calculator. The others guess."""
+"""Write the questions, and a few examples of which half use the calculator. The others guess."""
 
 import json
 import random
@@ -24,5 +24,5 @@ def write(name, rows):
 
 if __name__ == "__main__":
     pairs = random.Random(0).sample([(a, b) for a in range(12, 100) for b in range(a, 100)], 160)
-    write("examples.jsonl", (example(*pair, uses_tool=place % 3 == 0) for place, pair in enumerate(pairs[:48])))
+    write("examples.jsonl", (example(*pair, uses_tool=place % 2 == 0) for place, pair in enumerate(pairs[:48])))
     write("questions.jsonl", (question(*pair) for pair in pairs[48:]))

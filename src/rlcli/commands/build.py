@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlcli.commands import servers
-from rlcli.commands.prepare import Run
+from rlcli.commands.run import Run
 from rlcli.commands.teacher import CheckedTeacher, served_teacher
 from rlcli.commands.warm_start import warm_start_config
 from rlcli.config import resolve

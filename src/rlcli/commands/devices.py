@@ -9,7 +9,7 @@ from dataclasses import replace
 import psutil
 
 from rlcli.commands.choices import with_adapters_own_settings, with_sampler_chosen
-from rlcli.commands.prepare import Run
+from rlcli.commands.run import Run
 from rlcli.commands.teacher import measure_teacher, teacher_size
 from rlcli.config.keys import with_settings
 from rlcli.config.resolve import model_spec, rewards_spec, room_for_completion, server_spec

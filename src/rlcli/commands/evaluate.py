@@ -11,8 +11,9 @@ from rich.console import Console
 from rlcli.commands import build
 from rlcli.commands.devices import plan_here
 from rlcli.commands.named_model import model_named
-from rlcli.commands.prepare import Run, prepare
+from rlcli.commands.prepare import prepare
 from rlcli.commands.results import starting_checkpoint, stored_config, trained_model
+from rlcli.commands.run import Run
 from rlcli.config import resolve
 from rlcli.config.players import has_rewards
 from rlcli.config.schema import Config

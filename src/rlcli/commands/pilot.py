@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlcli.commands.evaluate import ready_to_score
-from rlcli.commands.prepare import Run
 from rlcli.commands.results import rl_starting_point
+from rlcli.commands.run import Run
 from rlcli.config import resolve
 from rlcli.config.notes import log_notes
 from rlcli.config.players import has_rewards

@@ -129,9 +129,8 @@ class Playing:
         else:
             live = [reward for reward in self.rewards if reward.takes_environments]
             pool = pool_of(HostedFactory, resolve.rewards_spec(self.config), [reward.index for reward in live])
-            schemas = trial.schemas if trial else None
-            player = FactoryPlayer(spec, pool, self._chat, limits, toolbox, self.tools, live, self.total_steps, schemas)
-        player.is_quiet = not trial
+            player = FactoryPlayer(spec, pool, self._chat, limits, toolbox, self.tools, live, self.total_steps)
+        player.is_quiet, player.schemas = not trial, trial.schemas if trial else None
         return player
 
     async def _trial(self, player: Player, tasks: list[Task]) -> Trial:
@@ -145,9 +144,9 @@ class Playing:
                 trial = await self._trial_episode(player, group)
             except UserError as error:
                 raise UserError(str(error) if str(error).startswith("`" + key) else f"`{key}`: {error}") from None
-            if trial.episode.turns:
+            if trial.episode.turns or trial.episode.stop_reason == "timeout":
                 break
-        else:
+        if not trial.episode.turns:
             raise UserError(
                 f"`{key}` fails before the model's first turn, on {group.task.origin}.\n{trial.episode.error}"
             )
@@ -171,4 +170,4 @@ class Playing:
                 modules = await process.call("new_modules", None, player.limits.turn_timeout)
         except CallFailed as failure:
             player.record_failure(dialogue.episode, failure)
-        return Trial(group.task, player.finished(dialogue), modules, getattr(player, "schemas", None))
+        return Trial(group.task, player.finished(dialogue), modules, player.schemas)

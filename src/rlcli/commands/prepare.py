@@ -1,36 +1,33 @@
 """Load and check all that a run needs besides weights, so that a mistake costs seconds. Every command starts here."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 
-import numpy as np
-from transformers import PreTrainedConfig, set_seed
+from transformers import set_seed
 
 from rlcli.commands.choices import (
     with_sampler_chosen,
 )
 from rlcli.commands.early_checks import check_model, check_training
 from rlcli.commands.machine import check_machine
-from rlcli.commands.players import Playing, Trial
-from rlcli.commands.teacher import CheckedTeacher, Student, check_teacher
+from rlcli.commands.run import Run, context_length
+from rlcli.commands.teacher import Student, check_teacher
 from rlcli.commands.text import make_decoder, make_renderer
-from rlcli.commands.warm_start import WarmStart, check_warm_start, warn_of_other_renderings
+from rlcli.commands.warm_start import check_warm_start, warn_of_other_renderings
 from rlcli.config import resolve
 from rlcli.config.notes import note_without_images
 from rlcli.config.players import players
 from rlcli.config.schedule import make_schedule
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout, ModelSpec, Schedule
-from rlcli.data.example_set import ExampleSet, usable_examples
+from rlcli.data.example_set import usable_examples
 from rlcli.data.examples import ExampleWriter
 from rlcli.data.identity import RunPrompts
 from rlcli.data.prompt_checks import warn_of_unread_variables
 from rlcli.data.renderer import CompletionDecoder, Renderer, load_tokenizer
 from rlcli.data.task_set import TaskSet
-from rlcli.data.tasks import check_sources, load_examples, load_tasks, prompt_limit, trained_prompts, warn_of_blanks
-from rlcli.data.tool_formats import ToolFormat
+from rlcli.data.tasks import check_sources, load_examples, load_tasks, warn_of_blanks
 from rlcli.models.loading import end_of_turn_ids, processor_for
-from rlcli.planning.workload import ModelSize
 from rlcli.reporting.best import key_of
 from rlcli.reporting.metrics import batch_metrics
 from rlcli.rewards.function import Reward
@@ -39,76 +36,9 @@ from rlcli.rewards.trial import check_rewards, warn_of_short_contexts
 from rlcli.storage.checkpoints import Checkpoint
 from rlcli.storage.run_prompts import read_run_prompts
 from rlcli.system.errors import Problems
-from rlcli.tools.toolbox import Tool, describe_tools
+from rlcli.tools.toolbox import describe_tools
 from rlcli.training.optimizer import learning_rate_schedule
-from rlcli.types import Batch, Group, Message
-
-ROOM_FOR_AN_OPENING = 2048  # Tokens that an environment or an agent may add to a row's prompt, unless it is told more.
-
-
-@dataclass(frozen=True)
-class Run:
-    config: Config  # With what rlcli has chosen so far.
-    model: ModelSpec
-    model_config: PreTrainedConfig
-    model_size: ModelSize
-    renderer: Renderer
-    decoder: CompletionDecoder
-    training: TaskSet
-    evaluation: TaskSet | None
-    earlier_runs: list[RunPrompts]  # Of the weights that it starts from.
-    rewards: list[Reward]
-    probes: Probes
-    tools: list[Tool]
-    tool_format: ToolFormat | None
-    schedule: Schedule | None  # None if a model is only evaluated.
-    checkpoint: Checkpoint | None
-    started_at: datetime
-    warm_start: WarmStart | None = None
-    held_out_examples: ExampleSet | None = None  # For the held-out loss.
-    teacher: CheckedTeacher | None = None
-    trials: dict[str, Trial] = field(default_factory=dict)  # Of each environment and agent, by its key.
-
-    @property
-    def trains(self) -> bool:
-        return self.schedule is not None
-
-    @property
-    def prompts(self) -> RunPrompts:
-        held_out = np.empty(0, np.uint64)
-        if self.evaluation and not self.config.test_datasets:
-            held_out = self.evaluation.identities
-        trained = trained_prompts(self.training, self.earlier_runs)
-        if self.warm_start:
-            trained = np.union1d(trained, self.warm_start.examples.tasks.identities)
-        return RunPrompts(trained, held_out)
-
-    @property
-    def longest_prompt(self) -> int:
-        """Of the rows, or the longest that an environment or an agent may write."""
-        config = self.config
-        longest = max(int(tasks.lengths.max()) for tasks in (self.training, self.evaluation) if tasks)
-        if not players(config):
-            return longest
-        limit = prompt_limit(resolve.data_spec(config), context_length(config, self.model_config))
-        wanted = config.sequence_len or longest + ROOM_FOR_AN_OPENING
-        return min(wanted, limit[0]) if limit else wanted
-
-    @property
-    def first_prompt(self) -> str | list[Message]:
-        task = self.training[0]
-        return self.trials[task.player].episode.prompt or "" if task.player else task.prompt
-
-    @property
-    def has_rewards(self) -> bool:
-        return bool(self.rewards or self.trials)
-
-    @property
-    def playing(self) -> Playing:
-        steps = self.schedule.steps if self.schedule else 1
-        return Playing(
-            self.config, self.decoder, self.tools, self.tool_format, self.longest_prompt, self.rewards, steps
-        )
+from rlcli.types import Batch, Group
 
 
 def prepare(
@@ -193,14 +123,22 @@ def prepare(
         checkpoint=checkpoint,
         started_at=started_at,
     )
+    return _with_other_signals(run, to_imitate, own_end_ids, with_teacher, problems, here)
+
+
+def _with_other_signals(
+    run: Run, to_imitate: TaskSet | None, own_end_ids: list[int], with_teacher: bool, problems: Problems, here: Problems
+) -> Run:
+    """Besides reward functions: environments and agents, examples, and a teacher."""
+    config, sets = run.config, [tasks for tasks in (run.training, run.evaluation) if tasks]
     if players(config):
         run = replace(run, trials=run.playing.try_out(sets, problems))
     if config.warm_start:
         run = _with_warm_start(run, to_imitate, problems)
     if config.teacher and config.has_rl and with_teacher:
-        student = Student(model, renderer, decoder, own_end_ids, sets, run.longest_prompt)
+        student = Student(run.model, run.renderer, run.decoder, own_end_ids, sets, run.longest_prompt)
         run = replace(run, teacher=problems.attempt(check_teacher, config, student, run.trains, here))
-    if not evaluated and not problems.found:
+    if run.trains and not problems.found:
         problems.attempt(_check_best_metric, run)
     return run
 
@@ -221,7 +159,12 @@ def _warn_of_what_rewards_miss(rewards: list[Reward], sets: list[TaskSet], longe
 def _with_warm_start(run: Run, to_imitate: TaskSet | None, problems: Problems) -> Run:
     config = run.config
     assert config.warm_start
-    writer = ExampleWriter(run.renderer, run.decoder, run.tool_format, config.warm_start.response_field)
+    renderer, tool_format = run.renderer, run.tool_format
+    own_tools = [trial.schemas for trial in run.trials.values() if trial.schemas]
+    if tool_format and len(own_tools) == 1:  # The examples offer the tools that RL's episodes will.
+        tool_format = tool_format.offering([*(tool.schema for tool in run.tools), *own_tools[0]])
+        renderer = tool_format.renderer
+    writer = ExampleWriter(renderer, run.decoder, tool_format, config.warm_start.response_field)
     positions = getattr(run.model_config.get_text_config(), "max_position_embeddings", None)
     if to_imitate and run.trains:
         run = replace(run, warm_start=problems.attempt(check_warm_start, config, to_imitate, writer, positions))
@@ -254,15 +197,6 @@ def check_without_tokenizer(config: Config, problems: Problems) -> None:
     """All that can then be said is whether the data opens and the rewards load."""
     check_sources(resolve.data_spec(config), problems)
     _check_rewards(config, {}, None, problems)
-
-
-def context_length(config: Config, model_config: PreTrainedConfig | None) -> int | None:
-    limits = []
-    if model_config:
-        limits.append(getattr(model_config.get_text_config(), "max_position_embeddings", None))
-    if config.trl.use_vllm:
-        limits.append(config.vllm.max_model_len)
-    return min(filter(None, limits), default=None)
 
 
 def _earlier_runs(config: Config, checkpoint: Checkpoint | None) -> list[RunPrompts]:

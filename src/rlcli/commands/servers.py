@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rlcli.commands.prepare import Run
+from rlcli.commands.run import Run
 from rlcli.config.resolve import server_spec
 from rlcli.config.schema import Config
 from rlcli.config.specs import ModelSpec

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from rich.console import Console
 
 from rlcli.commands.build import Parts, Stage
-from rlcli.commands.prepare import Run
+from rlcli.commands.run import Run
 from rlcli.commands.warm_start import warm_start_config
 from rlcli.config import resolve
 from rlcli.config.schema import Config

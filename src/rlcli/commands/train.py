@@ -12,7 +12,8 @@ from rich.console import Console
 from rlcli.commands import build
 from rlcli.commands.choices import as_used
 from rlcli.commands.devices import plan_here
-from rlcli.commands.prepare import Run, prepare
+from rlcli.commands.prepare import prepare
+from rlcli.commands.run import Run
 from rlcli.commands.stages import Stages
 from rlcli.commands.warm_start import warm_start_config
 from rlcli.config import resolve

@@ -19,7 +19,8 @@ from rlcli.commands.devices import (
 from rlcli.commands.early_checks import check_model, check_training
 from rlcli.commands.pilot import audit_rewards, some_tasks
 from rlcli.commands.players import Trial
-from rlcli.commands.prepare import Run, check_without_tokenizer, context_length, prepare
+from rlcli.commands.prepare import check_without_tokenizer, prepare
+from rlcli.commands.run import Run, context_length
 from rlcli.config import resolve
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
 from rlcli.config.schema import Config
@@ -109,6 +110,7 @@ def _datasets(run: Run) -> list[Facts]:
         {
             "label": source.label,
             "rows": count,
+            "played_with": source.player or None,
             "share": share / sum(shares),
             "rewards": {r.name: weight for r in run.rewards if (weight := source.reward_weights[r.index]) is not None},
         }

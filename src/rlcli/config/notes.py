@@ -7,8 +7,9 @@ from itertools import chain
 
 from rlcli.config.axolotl.templates import template_note
 from rlcli.config.mix import reward_lists
-from rlcli.config.players import AGENT, ENVIRONMENT, FACTORY, has_rewards, player_keys
+from rlcli.config.players import has_rewards, player_keys
 from rlcli.config.schema import Config
+from rlcli.config.specs import AGENT, ENVIRONMENT, FACTORY
 from rlcli.config.trl_section import TrlConfig
 
 log = logging.getLogger(__name__)

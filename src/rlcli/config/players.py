@@ -7,10 +7,8 @@ from rlcli.config.code_paths import function_advice, is_function_path
 from rlcli.config.mix import labels_of, reward_table
 from rlcli.config.schema import Config
 from rlcli.config.sections import PlayerConfig
-from rlcli.config.specs import SEEDS, PlayerKind
+from rlcli.config.specs import AGENT, ENVIRONMENT, FACTORY, SEEDS, PlayerKind
 from rlcli.config.trl_section import FactoryConfig
-
-ENVIRONMENT, AGENT, FACTORY = "rollout.environment", "rollout.agent", "trl.environment_factory"
 
 
 class Player(NamedTuple):

@@ -10,7 +10,7 @@ from rlcli.config import specs
 from rlcli.config.code_paths import transform_path
 from rlcli.config.fields import PathAlone
 from rlcli.config.mix import labels_of, reward_table
-from rlcli.config.players import FACTORY, has_rewards, player_keys, players, routes
+from rlcli.config.players import has_rewards, player_keys, players, routes
 from rlcli.config.schema import Config
 from rlcli.config.sections import DatasetConfig, ObjectiveConfig
 from rlcli.config.specs import FunctionSpec
@@ -103,7 +103,7 @@ def _dataset_specs(
         place = {"key": key, "index": index, "is_for_evaluation": list_key == "test_datasets", "label": label}
         use = {"transform": transform, "reward_weights": weights.get(key, ()), "ends_in_answers": end_in_answers}
         player = player_keys(config).get(key, "")
-        play = {"player": player, "routes": routes(config) if player == FACTORY else ()}
+        play = {"player": player, "routes": routes(config) if player == specs.FACTORY else ()}
         sources.append(
             _copy(
                 specs.DatasetSpec,

@@ -18,6 +18,7 @@ ResizeAlgorithm = Literal["bilinear", "bicubic", "lanczos"]
 OptimizerName = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"]
 PlayerKind = Literal["environment", "agent", "factory"]  # The last is TRL's kind of environment.
 
+ENVIRONMENT, AGENT, FACTORY = "rollout.environment", "rollout.agent", "trl.environment_factory"
 SEEDS = "<seeds>"  # The path of a dataset of empty rows, for an environment or an agent that needs only its seed.
 
 

@@ -18,6 +18,7 @@ from rlcli.data.tool_formats import Schema, ToolFormat, defused
 from rlcli.system.errors import UserError, first_line
 from rlcli.types import Message, ModelInput, Task, Turn
 
+_REASONING_TAG = re.compile(r"</?(think|reason)\w*>")  # It marks no turn, and a task may well mention it.
 _SURROGATES = re.compile("[\ud800-\udfff]")
 
 
@@ -118,7 +119,8 @@ def _tags_between_turns(renderer: Renderer) -> list[str]:
     """They need not be special tokens: Llama 2's `[INST]` is plain text."""
     chat = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
     with suppress(Exception):  # A template can raise anything, and there may be none.
-        return sorted(set(TAG.findall(renderer.offering([]).apply_template(chat, {}))))
+        tags = set(TAG.findall(renderer.offering([]).apply_template(chat, {})))
+        return sorted(tag for tag in tags if not _REASONING_TAG.fullmatch(tag))
     return []
 
 

@@ -19,6 +19,7 @@ from rlcli.data.messages import (
     text_of,
     with_readable_calls,
 )
+from rlcli.data.prompts import as_chat
 from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.data.tool_formats import TagFormat, ToolFormat
 from rlcli.data.turn_end import MARK, after_answer
@@ -37,6 +38,10 @@ class ExampleWriter:
 
     def group(self, task: Task) -> Group | None:
         """A group of the one episode to imitate, or None if the row has no response."""
+        if not task.prompt:  # An environment writes it.
+            return None
+        if task.player and self.renderer.has_template:
+            task = replace(task, prompt=as_chat(task.prompt))
         answer = self._answer(task)
         if isinstance(task.prompt, str):
             return self._plain_example(task, answer)

@@ -56,26 +56,29 @@ class Hosted:
         instance, self._instance = self._instance, None
         return then(instance.close(), lambda _: None)
 
-    def _make(self, methods: Sequence[str]) -> None:
+    def _check_kwargs(self) -> None:
         try:
             inspect.signature(self._function).bind(**self._kwargs)
         except TypeError as error:
             raise UserError(f"it cannot be made from its `kwargs`: {error}. Change them.") from None
+
+    def _make_environment(self) -> None:
+        self._check_kwargs()
         made = self._function(**self._kwargs)
         if callable(made) and (inspect.isclass(made) or not hasattr(made, "reset")):  # It was a factory of factories.
             made = made()
-        self._instance = made
-        if "step" in methods and hasattr(made, "reset") and not hasattr(made, "step"):
-            raise UserError("it has no method `step`. If its methods are tools, name it in `trl.environment_factory`.")
         if not callable(getattr(made, "reset", None)):
             raise UserError(f"it made a `{type(made).__name__}`, which has no method `reset`. Add one.")
+        self._instance = made
 
 
 class HostedEnvironment(Hosted):
     def reset(self, start: Start) -> Any:
         seed_libraries(start.seed)
         self._instance = None
-        self._make(["reset", "step"])
+        self._make_environment()
+        if not hasattr(self._instance, "step"):
+            raise UserError("it has no method `step`. If its methods are tools, name it in `trl.environment_factory`.")
         seed_libraries(start.seed)  # Making it may have imported NumPy, or drawn numbers only the first time.
         row = {
             name: value for name, value in start.row.items() if name != "prompt" or _names(self._instance.reset, name)
@@ -97,14 +100,16 @@ class HostedFactory(Hosted):
     def reset(self, start: Start) -> Any:
         seed_libraries(start.seed)
         if self._instance is None:
-            self._make(["reset"])
+            self._make_environment()
         seed_libraries(start.seed)
         row = _with_seed(start.row, start.seed) if _names(self._instance.reset, "seed") else start.row
         return then(_called_with(self._instance.reset, row), partial(_as_users_words, source="reset"))
 
     def schemas(self, _: None) -> list[dict[str, Any]]:
+        before = set(sys.modules)
         from transformers.utils.chat_template_utils import get_json_schema  # Slow, and only needed once.
 
+        self._known_modules |= sys.modules.keys() - before  # No episode needs these.
         schemas = []
         for name, method in self._tools().items():
             try:
@@ -168,29 +173,23 @@ class HostedAgent(Hosted):
 
     def run(self, start: Start) -> Any:
         seed_libraries(start.seed)
-        agent, settled = self._function, self._kwargs
-        if inspect.isclass(agent) or not (_takes(agent, "base_url") and _is_the_agent(agent, settled)):
-            agent, settled = self._made_agent(), {}
-        if unknown := [name for name in settled if not _takes(agent, name)]:
+        agent, settings = self._function, self._kwargs
+        if self._is_factory():
+            self._check_kwargs()
+            agent, settings = self._function(**self._kwargs), {}
+            self._instance = agent
+        if not callable(agent) or not _takes(agent, "base_url"):
+            raise UserError("it takes no `base_url`, so it cannot reach the model. Add `base_url, api_key, model`.")
+        if unknown := [name for name in settings if not _takes(agent, name)]:
             raise UserError(f"it has no argument `{unknown[0]}`. Remove that from its `kwargs`.")
-        arguments = _with_seed(start.row, start.seed) | settled | start.endpoint
+        arguments = _with_seed(start.row, start.seed) | settings | start.endpoint
         return then(_called_with(agent, arguments), lambda result: read_rewards(result, "agent", "the agent") or None)
 
-    def _made_agent(self) -> Callable[..., Any]:
-        agent = None
-        with suppress(TypeError):
-            inspect.signature(self._function).bind(**self._kwargs)
-            agent = self._function
-        self._instance = made = agent(**self._kwargs) if agent and not inspect.iscoroutinefunction(agent) else None
-        if not callable(made) or not _takes(made, "base_url"):
-            raise UserError("it takes no `base_url`, so it cannot reach the model. Add `base_url, api_key, model`.")
-        function: Callable[..., Any] = made
-        return function
-
-
-def _is_the_agent(function: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
-    """As against a factory, which may take any keyword too."""
-    return "base_url" not in kwargs and "Callable" not in str(inspect.signature(function).return_annotation)
+    def _is_factory(self) -> bool:
+        """As with rewards, `kwargs` go to a class or a factory, or else to the function itself."""
+        if inspect.isclass(self._function) or "Callable" in str(inspect.signature(self._function).return_annotation):
+            return True
+        return bool(self._kwargs) and not _takes(self._function, "base_url")
 
 
 def _as_users_words(result: Any, source: str) -> list[Message]:

@@ -81,7 +81,10 @@ def _teacher(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _dataset(facts: dict[str, Any]) -> str:
-    rewards = ", ".join(f"{name} x {weight:g}" for name, weight in facts["rewards"].items()) or "no rewards"
+    parts = [f"{name} x {weight:g}" for name, weight in facts["rewards"].items()]
+    if facts["played_with"]:
+        parts.append(f"played with `{facts['played_with']}`")
+    rewards = ", ".join(parts) or "no rewards"
     return f"{facts['label']}: {facts['rows']:,} rows, {facts['share']:.0%} of the prompts, {rewards}"
 
 

@@ -115,7 +115,7 @@ class _Responder:
         if episode.turns:
             self.dialogue.messages += _after_last_reply(messages)
         else:
-            episode.prompt = messages
+            self.player.schemas = tools
         turn = self.dialogue.add(context, completion)
         reply = chat.reply(turn)
         answer = _as_answer(reply, turn, len(episode.turns), question, chat)

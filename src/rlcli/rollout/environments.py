@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from rlcli.config.specs import FACTORY
 from rlcli.data.conversation import ChatFormat, TooLong, joined
 from rlcli.data.messages import text_of
 from rlcli.data.prompts import as_chat
@@ -80,13 +81,12 @@ class FactoryPlayer(Player):
     tools: Sequence[Tool]  # Those of the toolbox.
     live_rewards: Sequence[Reward]  # Those that take `environments`.
     total_steps: int
-    schemas: list[Message] | None = None  # Of its methods.
     _describing: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
 
     async def play(self, group: Group, dialogue: Dialogue, process: Fork) -> None:
         task, episode, timeout = group.task, dialogue.episode, self.limits.turn_timeout
         start = self.start_of(group, as_chat(task.prompt))
-        if self.spec.function.key != "trl.environment_factory":  # TRL withholds the column that chose it.
+        if task.player != FACTORY:  # TRL withholds the column that chose it.
             del start.row["environment"]
         opening = await process.call("reset", start, timeout)
         chat = await self._with_its_tools(process)

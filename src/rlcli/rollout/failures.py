@@ -9,7 +9,7 @@ from rlcli.types import Group
 
 log = logging.getLogger(__name__)
 
-BAD_ROUNDS = 3  # In a row, in each of which at least half of the episodes fail.
+BAD_ROUNDS = 3  # In a row, in each of which most episodes fail.
 WARN_AT_FAILURES = (1, 10, 100, 1_000, 10_000)
 
 
@@ -23,10 +23,10 @@ class FailureWatch:
         """For the groups that a step has taken together."""
         failed, played = self._note(groups)
         if played:
-            self._bad_rounds = self._bad_rounds + 1 if 2 * failed >= played else 0
+            self._bad_rounds = self._bad_rounds + 1 if 2 * failed > played else 0
         if self._bad_rounds == BAD_ROUNDS:
             self._bad_rounds = 0
-            raise RunError(f"At least half of the episodes have failed, {BAD_ROUNDS} times in a row. {_cause(groups)}")
+            raise RunError(f"Most episodes have failed, {BAD_ROUNDS} times in a row. {_cause(groups)}")
 
     def check_evaluation(self, groups: Sequence[Group]) -> None:
         if have_all_failed(groups):

@@ -30,6 +30,7 @@ class Player(ABC):
     pool: Pool
     chat: ChatFormat
     limits: EpisodeLimits
+    schemas: list[Message] | None = field(default=None, init=False)  # Of the tools that it brings, once known.
     is_quiet: bool = field(default=False, init=False)
     _secrets: Secrets = field(default_factory=Secrets.known, init=False)
     _warnings: set[str] = field(default_factory=set, init=False)
@@ -39,7 +40,7 @@ class Player(ABC):
         try:
             async with self.pool.borrowed() as process:
                 await self.play(group, dialogue, process)
-        except (CallFailed, UserError) as failure:
+        except (CallFailed, UserError, RecursionError) as failure:  # A model can nest a call's arguments at will.
             self.record_failure(dialogue.episode, failure)
         return self.finished(dialogue)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from rlcli.config.specs import AGENT
 from rlcli.system.secrets import Secrets
 from rlcli.types import Completion, Episode, Group, ModelInput, Task, Turn
 
@@ -82,7 +83,7 @@ def restore_group(group: Group, record: Record) -> Group:
 
     if record.get("row") != _row_digest(group.task):
         record = record | {"episodes": [], "observations": {}}
-    images = () if group.task.player == "rollout.agent" else group.task.images
+    images = () if group.task.player == AGENT else group.task.images
     named = ["stop_reason", "text", "messages", "observations", "rewards", "extra"]
     named += ["prompt", "last_observation", "own_rewards", "error"]
     episodes = [
