@@ -144,8 +144,9 @@ REFUSED = {
         "Remove it: the result goes to the repository's main branch": ["hub_revision"],
         "Remove it: rlcli has a loop and samplers of its own": [
             "trainer_cls",
-            *_keys("trl", "generation_kwargs rollout_func vllm_guided_decoding_regex"),
+            *_keys("trl", "generation_kwargs vllm_guided_decoding_regex"),
         ],
+        "Remove it, and write it as a `rollout.environment` or a `rollout.agent`": ["trl.rollout_func"],
         "Remove it: every rollout is trained on in one step only": [
             "trl.replay_buffer_size",
             "trl.reroll_start_fraction",
