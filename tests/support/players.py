@@ -76,6 +76,14 @@ class Obedient:
         (self.folder / f"{self.name}.open").rename(self.folder / f"{self.name}.closed")
 
 
+class Picky(Letters):
+    """Its first row is too long, and two more raise."""
+
+    def reset(self, answer):
+        assert answer not in "45", "bad row"
+        return "x" * 9999 if answer == "0" else "Go."
+
+
 class Silent:
     def reset(self):
         return None
@@ -189,6 +197,17 @@ def obedient_agent(base_url, api_key, model, folder):
         while (reply := ask()).is_success:
             pass
         raise RuntimeError(reply.text)
+    if order in ("client", "buggy"):
+        import openai
+
+        with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+            try:
+                while True:
+                    client.chat.completions.create(model=model, messages=messages)
+            except openai.BadRequestError as error:
+                if order == "client" and error.code == "max_turns_exceeded":
+                    raise
+                return {}["misspelt"]
     if order == "probe":
         image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
         replies = {

@@ -54,13 +54,15 @@ def test_an_agent_on_a_framework_calls_tools_through_either_api_whole_or_streame
 
 
 def test_an_agent_that_fails_costs_its_episode_and_the_endpoint_keeps_its_limits(project, capsys):
-    keys = {"rollout.agent": player("obedient_agent", folder=str(project.folder)), "rollout.turn_timeout": 5}
+    keys = {"rollout.agent": player("obedient_agent", folder=str(project.folder)), "rollout.turn_timeout": 8}
     keys |= {"rollout.max_turns": 3, "trl.max_completion_length": 100}
-    scripts = [["raise"], ["hang"], ["die"], ["loop"] * 9, ["probe"], ["ok|and more"]]
-    raised, hung, died, looped, probed, stopped = play(project, keys, scripts)
+    scripts = [["raise"], ["hang"], ["die"], ["loop"] * 9, ["probe"], ["ok|and more"], ["client"] * 9, ["buggy"] * 9]
+    raised, hung, died, looped, probed, stopped, client, buggy = play(project, keys, scripts)
     assert "ValueError: bad luck with <hidden>" in raised["error"]
     assert (hung["stop_reason"], "exited with status 3" in died["error"]) == ("timeout", True)
-    assert (looped["stop_reason"], len(looped["turns"]), "error" in looped) == ("max_turns", 3, False)
+    for row in (looped, client):
+        assert (row["stop_reason"], len(row["turns"]), row.get("error")) == ("max_turns", 3, None)
+    assert buggy["error"].endswith("KeyError: 'misspelt'")
     assert [row["rewards"]["agent"] for row in (raised, hung, died, looped, probed)] == [None] * 4 + [5]
     assert "return a low reward" in " ".join(capsys.readouterr().out.split())
     assert (text_of(stopped), stopped["rewards"]) == ("<s>[user]Go.< /s></s>[assistant]ok|", {"agent": 2})

@@ -88,12 +88,21 @@ def test_an_episode_that_fails_is_closed_counted_and_left_out(project, obedient,
 def test_a_run_whose_episodes_keep_failing_stops_with_a_checkpoint_and_can_go_on(project, obedient):
     keys = obedient | {"trl.reward_funcs": None, "max_steps": 3, "rollout.max_turns": 1, "save_strategy": "no"}
     broken = project.folder / "episodes/broken"
-    with pytest.raises(rlcli.RunError, match=r"(?s)3 times in a row.*data.jsonl:\d.*ValueError: no such move"):
+    with pytest.raises(
+        rlcli.RunError, match=r"(?s)3 times in a row.*data.jsonl:\d with seed \d+.*ValueError: no such move"
+    ):
         project.train(keys, on_step=lambda _: broken.touch())
     assert [path.name for path in project.output.glob("checkpoint-*")] == ["checkpoint-1"]
     broken.unlink()
     project.train(keys | {"auto_resume_from_checkpoints": True})
     assert [row["episodes/failure_ratio"] for row in project.read("metrics")] == [0, 0, 0]
+
+
+def test_a_few_bad_rows_neither_keep_a_run_from_starting_nor_stop_it(project):
+    keys = {"rollout.environment": player("Picky"), "shuffle_merged_datasets": False, "prompts_per_step": 1}
+    project.train(SEVERAL_TURNS | keys | {"max_steps": 6, "rollout.active_sampling": True, "rollout.async_steps": 1})
+    assert [row["groups"] for row in project.read("metrics")] == [2, 1, 1, 3, 1, 2]
+    assert not any("error" in row for row in project.read("rollouts"))
 
 
 def test_environments_are_closed_when_the_run_is_interrupted(project, obedient):
@@ -136,15 +145,19 @@ def test_each_dataset_has_its_own_environment_and_rewards_and_a_class_may_be_giv
             return "Hello."
 
         def step(self, reply):
-            return "", {"letters": len(reply), "own": 2}, True
+            return "", {"letters": len(reply), "letters_own": 2}, True
 
     entries = [{"label": "plain", "reward_funcs": ["rewards.letters"]}, {"label": "played", "environment": Constant}]
     keys = {"datasets": [{"path": "data.jsonl", "share": 1} | entry for entry in entries], "trl.reward_funcs": None}
     project.train(keys | {"max_steps": 1})
     rows = {row["dataset"]: row for row in project.read("rollouts")}
-    assert rows["played"]["rewards"] == {"letters": None, "letters_own": len(rows["played"]["completion"]), "own": 2}
+    assert rows["played"]["rewards"] == {
+        "letters": None,
+        "letters_own_own": len(rows["played"]["completion"]),
+        "letters_own": 2,
+    }
     assert [name for name, score in rows["plain"]["rewards"].items() if score is not None] == ["letters"]
-    assert project.read("metrics")[0]["datasets/played/rewards/own/mean"] == 2
+    assert project.read("metrics")[0]["datasets/played/rewards/letters_own/mean"] == 2
 
 
 def test_the_model_may_call_tools_before_each_reply(project, obedient, tiny_model):
@@ -233,6 +246,9 @@ def test_rewards_and_flags_may_be_numpys_and_anything_else_is_refused():
     outcome = read_outcome((np.array([1, 2]), np.float32(0.5), np.bool_(False), np.bool_(True), {}))
     assert outcome == ([{"role": "user", "content": "[1, 2]"}], {"environment": 0.5}, "truncated")
     assert read_rewards({"a": True, "b": float("nan")}, "agent", "it") == {"a": 1, "b": None}
+    state = {"role": "wolf", "content": "Night"}
+    assert read_outcome((state, 0, False)).observation[0]["content"] == '{"role": "wolf", "content": "Night"}'
+    assert read_outcome(({"role": "assistant", "content": "I win"}, 0, False)).observation[0]["role"] == "user"
     for wrong in [("o", "1", True), ("o", float("inf"), True), ("o", 1, {}), ("o", 1, True, {}), "o"]:
         with pytest.raises(rlcli.UserError, match="`step`"):
             read_outcome(wrong)

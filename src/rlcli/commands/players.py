@@ -21,7 +21,7 @@ from rlcli.rollout.agents import AgentPlayer
 from rlcli.rollout.dialogue import Dialogue
 from rlcli.rollout.environments import EnvironmentPlayer, FactoryPlayer
 from rlcli.rollout.play import Play, SingleTurn, ToolUse
-from rlcli.rollout.players import Player
+from rlcli.rollout.players import Player, row_and_seed
 from rlcli.sampling.protocol import Request
 from rlcli.system.errors import Problems, UserError
 from rlcli.system.event_loop import EventLoop
@@ -140,20 +140,17 @@ class Playing:
             raise UserError(f"`{key}` needs a chat template, and the tokenizer has none. Set `chat_template: chatml`.")
         for attempt in range(TRIAL_ATTEMPTS):
             group = Group(tasks[attempt % len(tasks)], seed=derive_seed(self.config.seed, Purpose.TRIAL, attempt))
-            try:
-                trial = await self._trial_episode(player, group)
-            except UserError as error:
-                raise UserError(str(error) if str(error).startswith("`" + key) else f"`{key}`: {error}") from None
+            trial = await self._trial_episode(player, group)
             if trial.episode.turns or trial.episode.stop_reason == "timeout":
                 break
-        if not trial.episode.turns:
-            raise UserError(
-                f"`{key}` fails before the model's first turn, on {group.task.origin}.\n{trial.episode.error}"
-            )
-        if cause := trial.episode.error:
+        episode, where = trial.episode, row_and_seed(group)
+        if not episode.turns:
+            raise UserError(f"`{key}` fails before the model's first turn, on {where}.\n{episode.error}")
+        was_cut_short = player.spec.kind == "agent" and len(episode.turns) == TRIAL_TURNS
+        if episode.error and not was_cut_short:
             log.warning(
-                f"`{key}` failed on {group.task.origin}, where the model was made to say {TRIAL_REPLY!r}. It must cope "
-                f"with any text, or such episodes get no score.\n{cause}"
+                f"`{key}` failed on {where}, where the model was made to say {TRIAL_REPLY!r}. It must cope with any "
+                f"text, or such episodes get no score.\n{episode.error}"
             )
         return trial
 
@@ -168,6 +165,11 @@ class Playing:
             async with player.pool.borrowed() as process:
                 await player.play(group, dialogue, process)
                 modules = await process.call("new_modules", None, player.limits.turn_timeout)
-        except CallFailed as failure:
+        except (CallFailed, UserError) as failure:
+            key = player.spec.function.key
+            if isinstance(failure, UserError) and str(failure).startswith(f"`{key}"):  # It could not be loaded.
+                raise
+            if isinstance(failure, UserError) and dialogue.episode.turns:  # It has returned the wrong thing.
+                raise UserError(f"`{key}`, on {row_and_seed(group)}: {failure}") from None
             player.record_failure(dialogue.episode, failure)
         return Trial(group.task, player.finished(dialogue), modules, player.schemas)

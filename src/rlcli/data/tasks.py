@@ -136,7 +136,7 @@ class _Loader:
 
     def _seed_rows(self) -> Iterator[Record]:
         """A group's seed comes from its place in the run, so these never repeat a task, however often they go round."""
-        return (Record(f"seed row {number + 1}", {}) for number in range(SEED_ROWS + int(self._spec.val_set_size)))
+        return (Record(f"task {number + 1}", {}) for number in range(SEED_ROWS + int(self._spec.val_set_size)))
 
     def _without_repeats(self, records: Iterator[Record]) -> Iterator[Record]:
         repeats = 0

@@ -3,14 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from rlcli.rewards.function import LARGEST_VALUE
 from rlcli.system.errors import UserError
 from rlcli.types import Message, Rewards, StopReason
 
-ROLES = ("system", "user", "assistant")
+ROLES = ("system", "user", "assistant", "tool")
 
 
 class Outcome(NamedTuple):
@@ -49,7 +48,7 @@ def read_rewards(result: Any, usual_name: str, source: str) -> Rewards:
     rewards: Rewards = {}
     for name, given in (result if isinstance(result, Mapping) else {usual_name: result}).items():
         value = _plain(given)
-        if value is not None and (not isinstance(value, int | float | Fraction) or abs(value) > LARGEST_VALUE):
+        if value is not None and (not isinstance(value, int | float) or abs(value) > LARGEST_VALUE):
             raise UserError(
                 f"`{source}` gave {given!r:.80} as the reward `{name}`. Give a finite number, a mapping from names "
                 "to such numbers, or None."
@@ -71,9 +70,10 @@ def _as_messages(observation: Any, source: str) -> list[Message]:
     if _is_message(observation):
         observation = [observation]
     if isinstance(observation, list) and all(map(_is_message, observation)):
-        # Not every template shows a role such as `tool` when no call came before it.
+        # Not every template shows a `tool` that no call came before. Only `reset` may write for the model.
+        kept = ("system", "assistant") if source == "reset" else ("system",)
         return [
-            {"role": one["role"] if one["role"] in ROLES else "user", "content": as_text(one["content"], source)}
+            {"role": one["role"] if one["role"] in kept else "user", "content": as_text(one["content"], source)}
             for one in observation
         ]
     if isinstance(observation, Mapping):
@@ -82,7 +82,7 @@ def _as_messages(observation: Any, source: str) -> list[Message]:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and {"role", "content"} <= value.keys()
+    return isinstance(value, Mapping) and "content" in value and value.get("role") in ROLES
 
 
 def _plain(value: Any) -> Any:

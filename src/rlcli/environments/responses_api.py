@@ -108,7 +108,7 @@ class ResponsesRequest(BaseModel):
 
     def events(self, answer: Answer) -> Events:
         whole = self.reply(answer)
-        begun = whole | {"status": "in_progress", "output": [], "usage": None}
+        begun: Json = whole | {"status": "in_progress", "output": [], "usage": None}
         events: list[tuple[str, Json]] = [("created", {"response": begun})]
         for index, item in enumerate(whole["output"]):
             events += [(name, data | {"output_index": index}) for name, data in _events_of(item)]

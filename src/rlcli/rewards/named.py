@@ -48,11 +48,13 @@ class NamedRewards:
                 }
                 episode.total_reward = weighted_total(episode, group.task.weights_or([]))
 
-    def warn_of_idle_weights(self, groups: Sequence[Group]) -> None:
-        """A misspelt name would leave the real one at weight 1."""
+    def warn_of_missing_names(self, groups: Sequence[Group]) -> None:
+        """Once for each environment. A misspelt name in its `weights` would leave the real one at weight 1."""
         for key in {group.task.player for group in groups if group.task.player} - self._has_checked:
             self._has_checked.add(key)
             known = self.known[key]
+            if not known and not self._functions:
+                log.warning(f"`{key}` has given no reward so far. Return one, or add `trl.reward_funcs`.")
             for name in self._players[key].weights.keys() - known:
                 log.warning(
                     f"`{key}.weights` names `{name}`, but the rewards so far are {known}.{did_you_mean(name, known)} "
@@ -60,7 +62,12 @@ class NamedRewards:
                 )
 
     def _logged_as(self, name: str) -> str:
-        return f"{name}_own" if name in self._functions else name
+        if name not in self._functions:
+            return name
+        taken = {*self._functions, *(other for own in self.known.values() for other in own)}
+        while name in taken:
+            name += "_own"
+        return name
 
 
 def _score(episode: Episode, name: str) -> float | None:

@@ -6,6 +6,7 @@ that turn's ids back. Any other is encoded anew, and begins another sequence of 
 
 import asyncio
 import json
+import re
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -47,7 +48,7 @@ class AgentPlayer(Player):
                 episode.own_rewards = agent.result()
             except CallFailed as failure:
                 cause = str(failure).replace(line.api_key, HIDDEN)
-                if episode.stop_reason not in LIMITS or LIMITS[episode.stop_reason][0] not in cause:
+                if episode.stop_reason not in LIMITS or not _is_a_refusal(cause):
                     raise type(failure)(cause) from None
                 self.warn_once(
                     "the agent raised when the episode reached its limit, so it gave no reward, and nothing teaches "
@@ -152,6 +153,13 @@ class _Responder:
                 return chat.after_results(earlier.turn, results)
             return chat.after_messages(task, earlier.turn, history, news)
         return None
+
+
+def _is_a_refusal(traceback: str) -> bool:
+    """Whether the last exception is a client's for the endpoint's refusal, and not a bug in the code that caught it."""
+    last = traceback.rpartition("Traceback (most recent call last):")[2]
+    exception = "\n".join(line for line in last.splitlines() if not line.startswith("  "))
+    return bool(re.search(r"\b400\b|BadRequest", exception)) or any(said in exception for _, said in LIMITS.values())
 
 
 def _essence(message: Message) -> object:

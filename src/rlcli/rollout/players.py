@@ -24,6 +24,13 @@ SEEDS = 2**31  # Every library takes a seed below this.
 LONGEST_ERROR = 4000
 
 
+def row_and_seed(group: Group) -> str:
+    """With these the user can play a failed episode again."""
+    if group.task.columns.get("seed") not in (None, ""):
+        return group.task.origin
+    return f"{group.task.origin} with seed {group.seed % SEEDS}"
+
+
 @dataclass
 class Player(ABC):
     spec: PlayerSpec

@@ -62,7 +62,7 @@ class GroupRunner:
         batch = Batch([self.loop.wait_for(future) for future in self.start(groups, size)], labels=tasks.labels)
         self.failures.check_evaluation(groups)
         self.named_rewards.join(groups)
-        self.named_rewards.warn_of_idle_weights(groups)
+        self.named_rewards.warn_of_missing_names(groups)
         batch.metrics |= slowest(groups)
         return batch
 

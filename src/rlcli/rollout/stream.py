@@ -74,7 +74,7 @@ class Stream:
                     batch.dropped.append(group)
                 else:
                     batch.groups.append(group)
-        self.runner.named_rewards.warn_of_idle_weights(batch.sampled)
+        self.runner.named_rewards.warn_of_missing_names(batch.sampled)
         if spec.active_sampling and len(batch.groups) < size:
             self._report_shortfall(batch)
         batch.metrics = dict(seconds) | self._metrics(batch, steps_done)
