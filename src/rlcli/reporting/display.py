@@ -123,7 +123,7 @@ class Display:
 
     def next_commands(self, folder: Path, spec: ReportSpec) -> None:
         purposes = {}
-        if _is_all_in_the_folder(spec.settings["rollout"]):
+        if _is_all_in_the_folder(spec.settings["rollout"]["tools"]):
             purposes["chat"] = "talk to it"
         if (spec.settings["test_datasets"] or spec.settings["val_set_size"]) and _is_all_in_the_folder(spec.settings):
             purposes["eval"] = "score it beside the model that it began from"

@@ -103,7 +103,8 @@ def _transcript(row: Row) -> Iterator[list[str]]:
 
 
 def _note_on(turn: Row, is_trained: bool) -> str:
-    parts = [f"{turn['tokens']:,} tokens{'' if is_trained else ', not trained'}"]
+    tokens = "1 token" if turn["tokens"] == 1 else f"{turn['tokens']:,} tokens"
+    parts = [tokens if is_trained else f"{tokens}, not trained"]
     if turn["stop_reason"] == "length":
         parts.append("cut off")
     parts += [f"{name} {value:.3g}" for name, value in turn["rewards"].items() if is_number(value)]

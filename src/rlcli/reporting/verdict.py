@@ -20,6 +20,7 @@ SURE = 3  # Standard errors.
 LEAST_TEACHER_KL = 0.005  # Nats per token. Rounding in bfloat16 gives less.
 
 WARM_START = "Give the model a warm start on solved examples, by adding `warm_start: {response_field: COLUMN}`."
+WARM_START_ON_EPISODES = "Give the model a warm start on written-out episodes, as chats in `warm_start.datasets`."
 MORE_WARM_START = "The config's warm start should mend that. If it has run already, give it more steps or examples."
 EASIER = "Or give partial credit for a near miss, mix in easier prompts, or show an example in the prompt."
 
@@ -72,7 +73,8 @@ class Verdict:
         self._groups = batch.groups
         self._by_dataset = by_dataset(batch)
         self._audit = audit
-        self._to_reach_it = f"{MORE_WARM_START if has_warm_start else WARM_START} {EASIER}"
+        first_aid = WARM_START_ON_EPISODES if any(group.task.player for group in batch.groups) else WARM_START
+        self._to_reach_it = f"{MORE_WARM_START if has_warm_start else first_aid} {EASIER}"
         self._masks_cut_off = masks_cut_off
         self._metrics = batch_metrics(batch)
         lengths: Any = [[episode.sampled_length for episode in group.episodes] for group in batch.groups]
@@ -205,8 +207,9 @@ class Verdict:
             elif reward.frac_groups_varying >= ENOUGH_VARYING:
                 continue
             elif reward.share("never") == 1 and len(reward.made_up_scores.union(*reward.given)) == 1:
+                nor_made_up = ", and no made-up answer either" if reward.made_up_scores else ""
                 yield (
-                    f"Nothing earned {name}: none of {completions} completions, and no made-up answer either. It may "
+                    f"Nothing earned {name}: none of {completions} completions{nor_made_up}. It may "
                     f"be broken, so check what it gets with `rlcli validate`. Or it is only hard. {self._to_reach_it}"
                 )
             elif reward.share("never") == 1:
