@@ -1,10 +1,12 @@
 """Environments and agents as users write them. Configs name them by this file's path."""
 
 import asyncio
+import gc
 import json
 import os
 import random
 import time
+import weakref
 from pathlib import Path
 
 
@@ -82,6 +84,21 @@ class Picky(Letters):
     def reset(self, answer):
         assert answer not in "45", "bad row"
         return "x" * 9999 if answer == "0" else "Go."
+
+
+class Tangled:
+    """Like an HTTP client, it refers to itself. Its reward is the number of its kind in the process."""
+
+    alive = weakref.WeakSet()
+
+    def reset(self):
+        gc.disable()  # So that no collection comes by chance.
+        self.itself = self
+        self.alive.add(self)
+        return "Go."
+
+    def step(self, reply):
+        return "", {"alive": len(self.alive), "process": os.getpid()}, True
 
 
 class Silent:

@@ -129,6 +129,13 @@ def test_many_episodes_wait_at_once_in_plain_methods(project, obedient):
     assert {row["stop_reason"] for row in rows} == {"done"}
 
 
+def test_the_garbage_of_episodes_does_not_pile_up_in_a_process(project):
+    keys = {"rollout.environment": player("Tangled"), "rollout.max_concurrent_episodes": 1}
+    rewards = [row["rewards"] for row in play(project, keys, [["a"]] * 6)]
+    assert len({named["process"] for named in rewards}) == 1
+    assert max(named["alive"] for named in rewards) <= 2  # This episode's, and the one before.
+
+
 def test_with_a_limit_on_processes_a_run_ahead_resumes_bit_identical(project):
     keys = SEVERAL_TURNS | {"rollout.environment": player("Letters", jitter=0.005), "max_steps": 3, "save_steps": 1}
     keys |= {"rollout.max_concurrent_episodes": 3, "rollout.async_steps": 1, "save_total_limit": 9}

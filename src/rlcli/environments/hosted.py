@@ -4,6 +4,7 @@ A process plays one episode at a time. So an episode may block, may seed the glo
 without touching another.
 """
 
+import gc
 import importlib
 import inspect
 import os
@@ -52,9 +53,9 @@ class Hosted:
 
     def end(self, _: None) -> Any:
         if not _has_close(self._instance):
-            return None
+            return _free_garbage()
         instance, self._instance = self._instance, None
-        return then(instance.close(), lambda _: None)
+        return then(instance.close(), lambda _: _free_garbage())
 
     def _check_kwargs(self) -> None:
         try:
@@ -190,6 +191,11 @@ class HostedAgent(Hosted):
         if inspect.isclass(self._function) or "Callable" in str(inspect.signature(self._function).return_annotation):
             return True
         return bool(self._kwargs) and not _takes(self._function, "base_url")
+
+
+def _free_garbage() -> None:
+    """Python would leave dozens of HTTP clients in each of hundreds of processes. What a fork inherited is skipped."""
+    gc.collect()
 
 
 def _as_users_words(result: Any, source: str) -> list[Message]:
