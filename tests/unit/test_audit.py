@@ -236,6 +236,7 @@ def test_forms_are_learned_from_prompts_code_and_kwargs(hint, written):
         ("Lima, Rome, Oslo or Cairo", "many_answers"),
         ("Well, " + "it is " * 20, "loop"),
         ("Oslo", None),
+        ("gain", None),
         ("<answer>Oslo</answer>", None),
         ("Rents in Oslo rose again. So the city is Oslo.", None),
         ("Well, I think, all told, it is Oslo.", None),

@@ -105,7 +105,7 @@ def _is_copy(reply: str, question: str) -> bool:
         return False
     if f" {reply} " in f" {question} ":
         return len(reply) > len(question) / 2
-    return reply.replace(question, "").strip() in f"{question} "
+    return question in reply and reply.replace(question, "").strip() in question
 
 
 def _is_loop(ids: list[int]) -> bool:
