@@ -85,7 +85,8 @@ def show_memory(folder, kind, steps):
     sizes = []
     train(folder, kind, 0, steps, lambda _: sizes.append(megabytes()))
     print("| Episodes | Trainer, MB | All other processes, MB |")
-    for step in range(steps // 10, steps + 1, steps // 10):
+    tenth = max(1, steps // 10)
+    for step in range(tenth, steps + 1, tenth):
         print(f"| {step * EPISODES:,} | {sizes[step - 1][0]:.0f} | {sizes[step - 1][1]:.0f} |")
 
 
