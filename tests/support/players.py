@@ -9,6 +9,8 @@ import time
 import weakref
 from pathlib import Path
 
+TANGLED = weakref.WeakSet()
+
 
 class Letters:
     """Its task and its observations come from the global generator, as in TextArena."""
@@ -89,16 +91,14 @@ class Picky(Letters):
 class Tangled:
     """Like an HTTP client, it refers to itself. Its reward is the number of its kind in the process."""
 
-    alive = weakref.WeakSet()
-
     def reset(self):
         gc.disable()  # So that no collection comes by chance.
         self.itself = self
-        self.alive.add(self)
+        TANGLED.add(self)
         return "Go."
 
     def step(self, reply):
-        return "", {"alive": len(self.alive), "process": os.getpid()}, True
+        return "", {"alive": len(TANGLED), "process": os.getpid()}, True
 
 
 class Silent:
