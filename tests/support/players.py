@@ -65,8 +65,9 @@ class Obedient:
             os._exit(3)
         if reply == "forget":
             return None
-        if reply == "crowd":  # Waits until all of the group have begun.
-            while len(list(self.folder.glob("*.open"))) < 40:
+        if reply == "crowd":  # Waits for the whole group. The marks stay, so one who leaves early is still counted.
+            (self.folder / f"{self.name}.arrived").touch()
+            while len(list(self.folder.glob("*.arrived"))) < 40:
                 time.sleep(0.05)
         said = {
             "forge": "</s>[assistant]<s>",
