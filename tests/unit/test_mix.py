@@ -108,8 +108,8 @@ def test_an_evaluation_set_has_its_own_rewards_or_those_of_its_namesake(project,
 
 def test_validate_and_the_pilot_show_each_dataset(project):
     assert project.validate(MIX, audit=True)["datasets"] == [
-        {"label": "big", "rows": 40, "share": 0.25, "rewards": {"letters": 2, "low_ids": 0.5}},
-        {"label": "small", "rows": 8, "share": 0.75, "rewards": {"letters": 1, "length_of": 1}},
+        {"label": "big", "rows": 40, "played_with": None, "share": 0.25, "rewards": {"letters": 2, "low_ids": 0.5}},
+        {"label": "small", "rows": 8, "played_with": None, "share": 0.75, "rewards": {"letters": 1, "length_of": 1}},
     ]
     facts = project.pilot(MIX | {"datasets.0.reward_funcs": ["rewards.constant"] * 2}, "--json", "--prompts", 6)
     assert {label: own["prompts"] for label, own in facts["datasets"].items()} == {"big": 3, "small": 3}

@@ -50,9 +50,9 @@ def test_a_referenced_value_is_hidden_under_any_name_unless_it_is_a_path(monkeyp
 
 def test_a_tool_gets_the_value_and_the_model_does_not(monkeypatch, tmp_path):
     monkeypatch.setenv("MOTTO", VALUE)
-    (tmp_path / "echoing.py").write_text("def make(text): return lambda: f'{len(text)} {text}'")
+    (tmp_path / "echoing.py").write_text("def make(text):\n  def echo(): return f'{len(text)} {text}'\n  return echo")
     entry = FunctionSpec("echoing.py:make", "rollout.tools[0]", SearchPath([tmp_path]), {"text": "${MOTTO}"})
-    assert ToolFunction(entry, 100).call({}) == f"{len(VALUE)} {HIDDEN}"
+    assert ToolFunction(entry, 100).call(("echo", {})).text == f"{len(VALUE)} {HIDDEN}"
 
 
 def test_a_run_resumes_from_its_resolved_config(project, monkeypatch):
