@@ -5,9 +5,7 @@ from datetime import datetime
 
 from transformers import set_seed
 
-from rlcli.commands.choices import (
-    with_sampler_chosen,
-)
+from rlcli.commands.choices import with_sampler_chosen
 from rlcli.commands.early_checks import check_model, check_training
 from rlcli.commands.machine import check_machine
 from rlcli.commands.run import Run, context_length
@@ -67,9 +65,8 @@ def prepare(
         model = replace(model, is_quantised=True)
     if runs_here:
         check_machine(config, model, here)
-    tokenizer = None
-    if model_config or config.tokenizer_config:
-        tokenizer = problems.attempt(load_tokenizer, model.tokenizer)
+    has_tokenizer = model_config or config.tokenizer_config
+    tokenizer = problems.attempt(load_tokenizer, model.tokenizer) if has_tokenizer else None
     tools = describe_tools(resolve.tools_spec(config), problems) if config.rollout.tools else []
     if tokenizer is None:
         check_without_tokenizer(config, problems)
@@ -85,23 +82,20 @@ def prepare(
         _check_rewards(config, {}, None, problems)
         return None
     training, evaluation = loaded
-    sets = [tasks for tasks in loaded if tasks]
     to_imitate: TaskSet | None = training
     if data.warm_start_datasets and not evaluated:
         to_imitate = problems.attempt(load_examples, data, renderer, context, evaluation)
-    rendered = [tasks for tasks in (*sets, to_imitate) if tasks]
+    rendered = [tasks for tasks in (*loaded, to_imitate) if tasks]
     has_chats = any(tasks.has_chats for tasks in rendered)
     warn_of_unread_variables(config.trl.chat_template_kwargs, renderer, has_chats)
-    model = replace(model, most_images=max(tasks.most_images for tasks in rendered))
-    if not model.most_images:
-        note_without_images(config)
+    model = _with_images_counted(config, model, rendered)
 
     schedule = None if evaluated else _checked_schedule(config, len(training), layout, problems)
     own_end_ids = end_of_turn_ids(model, model_config, tokenizer)
     decoder = make_decoder(config, renderer, tool_format, own_end_ids, has_chats)
     probes = _make_probes(config, training, evaluation, renderer, decoder)
     rewards = _check_rewards(config, probes, schedule, problems)
-    _warn_of_what_rewards_miss(rewards, sets, int(training.lengths.max()) + config.trl.max_completion_length)
+    _warn_of_what_rewards_miss(config, rewards, training, evaluation)
 
     if model_size is None or not (evaluated or schedule):
         return None
@@ -143,6 +137,13 @@ def _with_other_signals(
     return run
 
 
+def _with_images_counted(config: Config, model: ModelSpec, sets: list[TaskSet]) -> ModelSpec:
+    most_images = max(tasks.most_images for tasks in sets)
+    if not most_images:
+        note_without_images(config)
+    return replace(model, most_images=most_images)
+
+
 def _checked_schedule(config: Config, prompts: int, layout: Layout, problems: Problems) -> Schedule | None:
     schedule = problems.attempt(make_schedule, config, prompts, layout.data_parallel_size)
     if schedule and schedule.steps:
@@ -150,7 +151,11 @@ def _checked_schedule(config: Config, prompts: int, layout: Layout, problems: Pr
     return schedule
 
 
-def _warn_of_what_rewards_miss(rewards: list[Reward], sets: list[TaskSet], longest_rollout: int) -> None:
+def _warn_of_what_rewards_miss(
+    config: Config, rewards: list[Reward], training: TaskSet, evaluation: TaskSet | None
+) -> None:
+    sets = [tasks for tasks in (training, evaluation) if tasks]
+    longest_rollout = int(training.lengths.max()) + config.trl.max_completion_length
     for reward in rewards:
         warn_of_blanks(sets, reward.index, reward.name, reward.required)
     warn_of_short_contexts(rewards, longest_rollout)
