@@ -216,6 +216,27 @@ def test_tools_give_a_plain_update(ready, project):
     assert_update_is_a_plain_one(project)
 
 
+def test_tools_give_a_plain_update_on_two_processes(ready, project):
+    """A script cannot reach another process's sampler, so a warm start teaches the model its call."""
+    project.write("kit.py", TOOLS)
+    add = {"type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 3}}}
+    turns = [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "content": "", "tool_calls": [add]},
+        {"role": "tool", "content": "5"},
+    ]
+    answers = ["5", "five", "V", "a hand"]  # They differ, so that a group's rewards do.
+    chats = [{"messages": [*turns, {"role": "assistant", "content": answer}]} for answer in answers]
+    write_jsonl(project.folder / "data.jsonl", chats)
+    keys = {"rollout.tools": ["kit.add"], "trl.max_completion_length": 160, "trl.temperature": 1}
+    keys |= {"warm_start": {"max_steps": 80, "examples_per_step": 4, "learning_rate": 0.2}}
+    project.train(PLAIN | UNCORRECTED | keys, num_processes=2)
+    trained = [message for row in project.read("rollouts") if row["advantage"] for message in row["messages"]]
+    assert ("tool", "5") in [(message["role"], message["content"]) for message in trained]
+    assert_update_is_a_plain_one(project, str(project.output / "warm-start"))
+    assert project.read("metrics")[0]["sampler/logprob_gap"] < 1e-3
+
+
 @pytest.mark.parametrize("keys", [{}, LORA], ids=["full", "lora"])
 def test_eval_scores_a_checkpoint_and_the_base_as_the_built_in_sampler_does(ready, project, keys):
     project.train(keys | {"learning_rate": 0.05})

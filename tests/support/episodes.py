@@ -52,7 +52,7 @@ def text_of(sequence, tokenizer=None):
     return (tokenizer or make_tokenizer()).decode(sequence["prompt_ids"] + sequence["completion_ids"])
 
 
-def assert_update_is_a_plain_one(project, base=None, by_episode=False):
+def assert_update_is_a_plain_one(project, base=None, by_episode=False, tolerance=1e-4):
     """From the logged ids, masks and advantages alone. `by_episode` is for `loss_type: grpo`."""
     base = base or project.config().base_model
     model, rows = load_published(base), [row for row in project.read("rollouts") if "error" not in row]
@@ -64,4 +64,12 @@ def assert_update_is_a_plain_one(project, base=None, by_episode=False):
         terms.append(row["advantage"] * torch.cat(logprobs))
     objective = torch.stack([term.mean() for term in terms]) if by_episode else torch.cat(terms)
     (-objective.mean()).backward()
-    assert_moved_by_its_gradient(model, PLAIN["learning_rate"], base, project.output)
+    assert_moved_by_its_gradient(model, PLAIN["learning_rate"], base, project.output, tolerance)
+
+
+def check_episodes_in_bfloat16(project, tiny_model):
+    """Against the replay in float32, within the limit that docs/models.md gives for a dense model."""
+    base = tiny_model(hidden_size=64, intermediate_size=64, dtype="bfloat16", initializer_range=0.05)
+    project.train(environment_and_agent() | {"base_model": base, "bf16": True})
+    assert_both_were_played(project)
+    assert_update_is_a_plain_one(project, base, tolerance=0.06)

@@ -20,6 +20,7 @@ from tests.support.batches import (
     requests_for,
     weight_change,
 )
+from tests.support.episodes import check_episodes_in_bfloat16
 from tests.support.plain import relative_error
 from tests.support.published import MODELS
 from tests.support.rounding import check_step_in_bfloat16
@@ -59,6 +60,10 @@ def test_todays_models_give_the_update_of_a_plain_replay_in_float32(name, tuning
 @pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
 def test_a_warm_start_and_a_teacher_give_the_updates_of_a_plain_replay(project, tiny_model, tuning):
     check_both_stages_in_bfloat16(project, tiny_model, tuning)
+
+
+def test_an_environment_and_an_agent_give_the_update_of_a_plain_replay(project, tiny_model):
+    check_episodes_in_bfloat16(project, tiny_model)
 
 
 def test_the_built_in_sampler_does_not_round_attention_scores(tiny_model):

@@ -19,6 +19,7 @@ from tests.support.batches import (
     requests_for,
     weight_change,
 )
+from tests.support.episodes import check_episodes_in_bfloat16
 from tests.support.plain import load_plain, plain_logprobs, relative_error
 from tests.support.published import MODELS
 from tests.support.rounding import CALM, LIMITS, check_step_in_bfloat16
@@ -83,6 +84,10 @@ def test_a_resumed_run_ends_with_the_weights_of_a_straight_one(project, tiny_mod
 @pytest.mark.parametrize("tuning", [{}, LORA], ids=["full", "lora"])
 def test_a_warm_start_and_a_teacher_give_the_updates_of_a_plain_replay(project, tiny_model, tuning):
     check_both_stages_in_bfloat16(project, tiny_model, tuning)
+
+
+def test_an_environment_and_an_agent_give_the_update_of_a_plain_replay(project, tiny_model):
+    check_episodes_in_bfloat16(project, tiny_model)
 
 
 @pytest.mark.parametrize("adapter", ["lora", "qlora"])
