@@ -234,7 +234,7 @@ class Sample:
 
     prompt: ModelInput
     ids: list[int]
-    group: int  # The samples of a group share the computation of their prompt.
+    group: int  # The learner skips a group whose samples have no advantage.
     is_sampled: "NDArray[Any]"  # False for what tools wrote.
     weights: "NDArray[Any]"  # A token's share of its update's loss.
     advantages: "NDArray[Any]"

@@ -7,7 +7,8 @@ from rlcli.data.renderer import CompletionDecoder
 from rlcli.models.head import Head
 from rlcli.models.row_mixer import RowMixer
 from rlcli.system.errors import UserError
-from rlcli.training.packing import make_micro_batch, pack_pieces
+from rlcli.training.micro_batch import make_micro_batch
+from rlcli.training.packing import pack_pieces
 from rlcli.types import Batch, Episode, Group, Task, Turn
 from tests.support.batches import (
     CPU,

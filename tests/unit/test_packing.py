@@ -11,7 +11,8 @@ from rlcli.models.kernels import LayerOptions, sdpa_kernel, torch_varlen_kernel
 from rlcli.models.row_mixer import Kernels, RowMixer
 from rlcli.models.rows import Segment, Tokens, build_row
 from rlcli.models.sinks import sink_attention
-from rlcli.training.packing import blank_sample, cost, make_micro_batch, pack_pieces, row_length
+from rlcli.training.micro_batch import make_micro_batch
+from rlcli.training.packing import blank_sample, pack_pieces
 from rlcli.types import ModelInput
 from tests.support.batches import CPU
 
@@ -37,22 +38,29 @@ def row_of(pieces):
     return build_row([Segment(piece[0].prompt.ids, [sample.ids for sample in piece]) for piece in pieces], CPU.device)
 
 
+def row_length(piece):
+    return len(piece[0].prompt.ids) + sum(len(sample.ids) - 1 for sample in piece)
+
+
 def test_a_row_worked_by_hand():
-    row = build_row([Segment([10, 11], [[20, 21, 22], [30], [40, 41]]), Segment([50], [[60, 61]])], CPU.device)
-    assert row.ids.tolist() == [10, 11, 20, 21, 40, 50, 60]
-    assert row.positions.tolist() == [0, 1, 2, 3, 2, 0, 1]
-    assert row.targets.tolist() == [20, 21, 22, 30, 40, 41, 60, 61]
-    assert row.predictors.tolist() == [1, 2, 3, 1, 1, 4, 5, 6]
+    segments = [Segment([10, 11], [[20, 21, 22], [30], [40, 41]]), Segment([10, 50], [[60, 61]], joins_previous=True)]
+    row = build_row([*segments, Segment([10], [[70]])], CPU.device)
+    assert row.ids.tolist() == [10, 11, 20, 21, 40, 50, 60, 10]
+    assert row.positions.tolist() == [0, 1, 2, 3, 2, 1, 2, 0]
+    assert row.targets.tolist() == [20, 21, 22, 30, 40, 41, 60, 61, 70]
+    assert row.predictors.tolist() == [1, 2, 3, 1, 1, 4, 5, 6, 7]
     query_starts, key_starts, longest_query, longest_key = row.sequences.varlen_arguments
-    assert query_starts.tolist() == [0, 2, 4, 5, 6, 7]
-    assert key_starts.tolist() == [0, 2, 6, 9, 10, 12]
-    assert row.ids[row.key_index].tolist() == [10, 11, 10, 11, 20, 21, 10, 11, 40, 50, 50, 60]
-    assert (query_starts.dtype, longest_query, longest_key) == (torch.int32, 2, 4)
+    assert query_starts.tolist() == [0, 4, 5, 7, 8]
+    assert key_starts.tolist() == [0, 4, 7, 10, 11]
+    assert row.ids[row.key_index].tolist() == [10, 11, 20, 21, 10, 11, 40, 10, 50, 60, 10]
+    assert (query_starts.dtype, longest_query, longest_key) == (torch.int32, 4, 4)
+    branches = [(row.ids[places].tolist(), parent) for places, parent in row.branches]
+    assert branches == [([10], -1), ([11], 0), ([20, 21], 1), ([40], 1), ([50, 60], 0), ([10], -1)]
 
 
 def test_ranks_get_similar_costs_even_from_one_group():
     for shape in ([(5, [40, 30, 20, 10, 40, 30, 20, 10])], [(5, [n, n]) for n in (60, 10, 30, 20, 40, 40)]):
-        costs = [sum(map(cost, pack)) for pack in pack_pieces(groups_of(shape), budget=1000, ranks=2)]
+        costs = [sum(map(row_length, pack)) for pack in pack_pieces(groups_of(shape), budget=1000, ranks=2)]
         assert len(costs) == 2
         assert min(costs) > 0.9 * max(costs)
 

@@ -129,10 +129,10 @@ class Policy(nn.Module):
         is_long = None
         if self.longest_short_input is not None:
             is_long = torch.zeros_like(row.ids, dtype=torch.bool)
-            for prompt in row.prompts:
-                is_long[prompt.start : prompt.end] = self.is_long(prompt.longest)
+            for tree in row.trees:
+                is_long[tree.start : tree.end] = self.is_long(tree.longest)
         tokens = Tokens(row.ids, row.positions, is_long)
-        if not any(prompt.images for prompt in row.prompts):
+        if not any(tree.images for tree in row.trees):
             return tokens
         assert self.vision, "without it, the model would read the bare placeholders"
         return self.vision.fill_in(row, tokens)

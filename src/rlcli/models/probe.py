@@ -133,17 +133,22 @@ def _trace(policy: Policy, row: Row) -> tuple[Tensor, Tensor]:
 
 def _try_packed(policy: Policy, segment: Segment, expected_states: Tensor, expected_influence: Tensor) -> str:
     """Why the policy's kernels cannot run this model. The text is empty if they can."""
+    # Another prompt with the same start comes first, so that the tree forks twice.
+    half = len(segment.prompt) // 2
+    other = Segment(segment.prompt[:half], [segment.completions[0]])
     try:
-        states, influence = _trace(policy, build_row([segment], policy.hardware.device))
+        row = build_row([other, segment._replace(joins_previous=True)], policy.hardware.device)
+        states, influence = _trace(policy, row)
     except Exception as error:  # Models and kernels fail in their own ways.
         return first_line(error)
-    of_prompt, of_first, of_second = influence.split([len(segment.prompt), len(FIRST) - 1, len(SECOND) - 1])
+    is_on_path = torch.zeros(len(row.ids), dtype=torch.bool, device=influence.device)
+    is_on_path[row.paths[-1]] = True
     # A gradient shows any leak between completions exactly, however coarse the precision.
-    if of_first.any():
+    if influence[~is_on_path].any():
         return "it carries state along the row"
     if not _is_close(states, expected_states, policy.hardware):
         return "packing changes its output"
-    if not _is_close(torch.cat([of_prompt, of_second]), expected_influence, policy.hardware, GRADIENT_ALLOWANCE):
+    if not _is_close(influence[is_on_path], expected_influence, policy.hardware, GRADIENT_ALLOWANCE):
         return "packing changes its gradients"
     return ""
 

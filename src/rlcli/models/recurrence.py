@@ -6,6 +6,7 @@ decides where each sequence's state comes from. Every other pass runs as before.
 
 import math
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -95,26 +96,44 @@ def convolve_row(convolve: Convolve, inputs: Tensor, reach: int, row: Row) -> Te
 
 
 def prompt_first_scan(scan: Scan, inputs: Sequence[Tensor], row: Row) -> Tensor:
-    """Runs on any device: each prompt, and then all its completions as one batch from the prompt's last state."""
-    lengths = row.sequences.query_lengths
-    by_sequence = [values.split(lengths) for values in inputs]
-    starts = [number for number, parent in enumerate(row.parents) if parent < 0]
-    outputs = []
-    for prompt, end in zip(starts, [*starts[1:], len(lengths)], strict=True):
-        output, state = scan([parts[prompt][None] for parts in by_sequence], None)
-        outputs.append(output[0])
-        if own_lengths := lengths[prompt + 1 : end]:
-            batch = [pad_sequence(list(parts[prompt + 1 : end]), batch_first=True) for parts in by_sequence]
-            output, _ = scan(batch, state.repeat_interleave(len(own_lengths), dim=0))
-            outputs += [padded[:length] for padded, length in zip(output, own_lengths, strict=True)]
-    return torch.cat(outputs)
+    """Runs on any device: each branch, and then all that go on from it as one batch."""
+    return _scan_branches(scan, inputs, row)[0]
+
+
+def scan_with_path_states(scan: Scan, inputs: Sequence[Tensor], row: Row) -> tuple[Tensor, Tensor]:
+    """The output, and the state at the end of each of the row's paths."""
+    output, states = _scan_branches(scan, inputs, row)
+    by_last_place = {branch.places[-1]: state for branch, state in zip(row.branches, states, strict=True)}
+    return output, torch.stack([by_last_place[path[-1]] for path in row.paths])
+
+
+def _scan_branches(scan: Scan, inputs: Sequence[Tensor], row: Row) -> tuple[Tensor, list[Tensor]]:
+    """The output, and the state after each branch. Padding has no decay and writes nothing, so it changes no state."""
+    lengths = [len(branch.places) for branch in row.branches]
+    by_branch = [values.split(lengths) for values in inputs]
+    children = defaultdict(list)
+    for number, branch in enumerate(row.branches):
+        children[branch.parent].append(number)
+    roots = [(-1, [number]) for number in children.pop(-1)]
+
+    outputs: dict[int, Tensor] = {}
+    states: dict[int, Tensor] = {}
+    for parent, numbers in [*roots, *sorted(children.items())]:
+        batch = [pad_sequence([parts[number] for number in numbers], batch_first=True) for parts in by_branch]
+        first_state = None if parent < 0 else torch.stack([states[parent]] * len(numbers))
+        for number, output, state in zip(numbers, *scan(batch, first_state), strict=True):
+            outputs[number], states[number] = output[: lengths[number]], state
+    return torch.cat([outputs[number] for number in sorted(outputs)]), [states[number] for number in sorted(states)]
 
 
 def tree_scan(scan: Scan, inputs: Sequence[Tensor], row: Row) -> Tensor:
-    """TRL's Triton kernel, which takes all prompts in one launch and all completions in another, with no padding."""
+    """TRL's Triton kernel, which takes all branches of one depth in one launch, with no padding."""
     from trl.kernels.tree_gated_delta_rule import tree_chunk_gated_delta_rule
 
-    lengths, depths = row.sequences.query_lengths, [int(parent >= 0) for parent in row.parents]
+    lengths, parents = [len(branch.places) for branch in row.branches], [branch.parent for branch in row.branches]
+    depths: list[int] = []
+    for parent in parents:
+        depths.append(0 if parent < 0 else depths[parent] + 1)
     integers = partial(torch.tensor, dtype=torch.int32, device=row.ids.device)
     query, key, value, decay, beta = (values[None].contiguous() for values in inputs)
     output: Tensor = tree_chunk_gated_delta_rule(
@@ -126,7 +145,7 @@ def tree_scan(scan: Scan, inputs: Sequence[Tensor], row: Row) -> Tensor:
         beta,
         use_qk_l2norm_in_kernel=True,
         tree_cu_seqlens_q=integers([0, *accumulate(lengths)]),
-        tree_segment_parents=integers(row.parents),
+        tree_segment_parents=integers(parents),
         tree_segment_depths=integers(depths),
         tree_level_sizes=[depths.count(depth) for depth in sorted(set(depths))],
         tree_n_chunks=sum(math.ceil(length / TREE_CHUNK) for length in lengths),

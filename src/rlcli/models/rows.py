@@ -1,36 +1,59 @@
-"""A row: prompts and their completions end to end, with each prompt computed once.
+"""A row: prompts and their completions as prefix trees, so that what they share is computed once.
 
-tokens      p0 p1 p2 | a0 a1 | b0 b1 b2        a has 3 tokens and b has 4. A completion's last token
-positions    0  1  2 |  3  4 |  3  4  5        predicts nothing, so it is only a target.
-keys of a   p0 p1 p2   a0 a1
-keys of b   p0 p1 p2           b0 b1 b2
+A *path* is a prompt with one of its completions. Each path adds the tokens in which it differs from the one before,
+and those form a *sequence*, which attends to the whole path. A completion's last token predicts nothing, so it is only
+a target. Here a and b complete the prompt `s0 s1 p`, and c the prompt `s0 s1 q`:
+
+tokens      s0 s1 p a0 a1 | b0 b1 | q c0
+positions    0  1 2  3  4 |  3  4 | 2  3
+path of a   s0 s1 p a0 a1
+path of b   s0 s1 p         b0 b1
+path of c   s0 s1                   q c0
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rlcli.models.kernels import Sequences
 from rlcli.types import Image
 
+Places = NDArray[np.int64]  # In a row.
+NO_PLACES: Places = np.zeros(0, dtype=np.int64)
+
 
 class Segment(NamedTuple):
     prompt: Sequence[int]
     completions: Sequence[Sequence[int]]
     images: Sequence[Image] = ()
+    # It goes into the tree of the segment before it. Equal tokens must then mean equal states: with images the
+    # prompts must be the same, and under LongRoPE both must be long or both short.
+    joins_previous: bool = False
 
 
-class PlacedPrompt(NamedTuple):
-    ids: Sequence[int]
+class Tree(NamedTuple):
+    prompt: Sequence[int]  # Its first one.
     images: Sequence[Image]
     start: int  # Its place in the row.
-    end: int  # Where its last completion ends.
-    longest: int  # The tokens of its longest rollout, itself included.
+    end: int
+    longest: int  # The tokens of its longest rollout, with the prompt.
+
+
+class Branch(NamedTuple):
+    """A run of tokens in which no path forks or ends. A recurrent layer needs its state only between these."""
+
+    places: range
+    parent: int  # The branch that it goes on from, or -1.
 
 
 @dataclass(frozen=True)
@@ -42,10 +65,21 @@ class Row:
     targets: Tensor  # Every completion token, in order.
     predictors: Tensor  # For each target, the place in the row that predicts it.
     real_length: int  # Without padding.
-    prompts: list[PlacedPrompt]
-    parents: list[int]  # For each sequence, the one that it goes on from, or -1.
+    trees: list[Tree]
+    paths: list[Places]  # One for each completion, or for a segment that has none.
     candidates: Tensor | None = None  # For each target, the tokens that it was drawn from, filled up with -1.
     likeliest: Tensor | None = None  # For each target, other tokens to score in its place, filled up likewise.
+
+    @cached_property
+    def branches(self) -> list[Branch]:
+        """In the row's order, so each comes after its parent."""
+        before = np.full(len(self.ids), -1)
+        for path in self.paths:
+            before[path[1:]] = path[:-1]
+        sequence_starts = list(accumulate(self.sequences.query_lengths[:-1], initial=0))
+        forks_and_ends = [*before[sequence_starts], *(path[-1] for path in self.paths)]
+        edges = sorted({*sequence_starts, *(int(place) + 1 for place in forks_and_ends), len(self.ids)})
+        return [Branch(range(start, end), bisect_right(edges, before[start]) - 1) for start, end in pairwise(edges)]
 
     def in_chunks(self, size: int) -> tuple[Sequences, Tensor]:
         """The sequences and their keys, cut at every multiple of `size` positions, which no token sees across."""
@@ -94,44 +128,84 @@ class Tokens:
         return replace(self, **tensors)  # type: ignore[arg-type]
 
 
+def common_length(first: list[int], second: list[int]) -> int:
+    """Of the start that two lists share. Comparing slices is many times faster than a loop over tokens."""
+    equal, most = 0, min(len(first), len(second))
+    while equal < most:
+        middle = (equal + most + 1) // 2
+        if first[equal:middle] == second[equal:middle]:
+            equal = middle
+        else:
+            most = middle - 1
+    return equal
+
+
+class _Layout:
+    """A row in the making."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.positions: list[Places] = []
+        self.keys: list[Places] = []
+        self._last: tuple[list[int], Places] = [], NO_PLACES
+
+    def begin_tree(self) -> None:
+        self._last = [], NO_PLACES
+
+    def add_path(self, tokens: list[int]) -> Places:
+        last_tokens, last_path = self._last
+        shared = common_length(last_tokens, tokens)
+        own = np.arange(len(self.ids), len(self.ids) + len(tokens) - shared)
+        path = np.concatenate([last_path[:shared], own])
+        if len(own):
+            self.ids += tokens[shared:]
+            self.positions.append(np.arange(shared, len(tokens)))
+            self.keys.append(path)
+        self._last = tokens, path
+        return path
+
+
 def build_row(segments: Sequence[Segment], device: torch.device, multiple_of: int | None = None) -> Row:
-    """With `multiple_of`, tokens and targets are both padded to one length, so that it alone decides all shapes."""
-    ids: list[int] = []
-    positions: list[int] = []
-    key_index: list[int] = []
+    """Paths share only with their neighbours, so sorted ones share most.
+
+    With `multiple_of`, tokens and targets are both padded to one length, so that it alone decides all shapes.
+    """
+    layout = _Layout()
+    trees: list[Tree] = []
+    paths: list[Places] = []
     targets: list[int] = []
-    predictors: list[int] = []
-    parents: list[int] = []
-    prompts: list[PlacedPrompt] = []
-    sequences = Sequences([], [], device, are_padded=bool(multiple_of))
+    predictors = [NO_PLACES]
+    for prompt, completions, images, joins_previous in segments:
+        if not (joins_previous and trees):
+            layout.begin_tree()
+            trees.append(Tree(prompt, images, len(layout.ids), len(layout.ids), 0))
+        for completion in completions or [[]]:
+            paths.append(layout.add_path([*prompt, *completion[:-1]]))
+            if completion:
+                predictors.append(paths[-1][len(prompt) - 1 :])
+                targets += completion
+            trees[-1] = trees[-1]._replace(end=len(layout.ids), longest=max(trees[-1].longest, len(paths[-1]) + 1))
 
-    def add_sequence(tokens: Sequence[int], context: range = range(0), parent: int = -1) -> range:
-        places = range(len(ids), len(ids) + len(tokens))
-        if tokens:
-            ids.extend(tokens)
-            positions.extend(range(len(context), len(context) + len(tokens)))
-            key_index.extend([*context, *places])
-            parents.append(parent)
-            sequences.query_lengths.append(len(tokens))
-            sequences.key_lengths.append(len(context) + len(tokens))
-        return places
-
-    for prompt, completions, images in segments:
-        number, prompt_places = len(parents), add_sequence(prompt)
-        for completion in completions:
-            predictors.extend([prompt_places[-1], *add_sequence(completion[:-1], prompt_places, number)])
-            targets.extend(completion)
-        longest = len(prompt) + max(map(len, completions), default=1)
-        prompts.append(PlacedPrompt(prompt, images, prompt_places.start, len(ids), longest))
-    real_length = len(ids)
+    real_length = len(layout.ids)
     if multiple_of:
-        length = multiple_of * math.ceil(max(len(ids), len(targets)) / multiple_of)
-        add_sequence([0] * (length - len(ids)))
-        for padded in (targets, predictors):
-            padded.extend([0] * (length - len(padded)))
+        length = multiple_of * math.ceil(max(real_length, len(targets)) / multiple_of)
+        layout.begin_tree()
+        layout.add_path([0] * (length - real_length))
+        predictors.append(np.zeros(length - len(targets), dtype=np.int64))
+        targets += [0] * (length - len(targets))
 
-    def tensor(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+    def tensor(values: list[int] | Places) -> Tensor:
+        return torch.tensor(np.asarray(values, dtype=np.int64), device=device)
 
-    layout = tensor(key_index), tensor(targets), tensor(predictors), real_length, prompts, parents
-    return Row(tensor(ids), tensor(positions), sequences, *layout)
+    query_lengths, key_lengths = list(map(len, layout.positions)), list(map(len, layout.keys))
+    return Row(
+        ids=tensor(layout.ids),
+        positions=tensor(np.concatenate(layout.positions)),
+        sequences=Sequences(query_lengths, key_lengths, device, are_padded=bool(multiple_of)),
+        key_index=tensor(np.concatenate(layout.keys)),
+        targets=tensor(targets),
+        predictors=tensor(np.concatenate(predictors)),
+        real_length=real_length,
+        trees=trees,
+        paths=paths,
+    )

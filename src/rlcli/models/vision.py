@@ -53,17 +53,17 @@ class Vision:
         features: list[Tensor] = []
         spans: list[tuple[int, range]] = []
         positions = None
-        for prompt in row.prompts:
-            own = [prompt.start + place for place, token in enumerate(prompt.ids) if token == self._image_id]
-            for image in map(self._encode, prompt.images):
+        for tree in row.trees:
+            own = [tree.start + place for place, token in enumerate(tree.prompt) if token == self._image_id]
+            for image in map(self._encode, tree.images):
                 taken, own = own[: len(image.features)], own[len(image.features) :]
                 places += taken
                 features.append(image.features.to(self._hardware.device))
-                spans += [(prompt.start, run) for run in _runs(taken)]
+                spans += [(tree.start, run) for run in _runs(taken)]
                 if image.offsets is not None:
                     if positions is None:
                         positions = row.positions[:, None].repeat(1, AXES)
-                    _place_image(positions[taken[0] : prompt.end], image.offsets.to(positions.device))
+                    _place_image(positions[taken[0] : tree.end], image.offsets.to(positions.device))
 
         index, joined = torch.tensor(places, device=row.ids.device), torch.cat(features)
         # Gemma 4 has further embeddings for each layer, and looks up those of its padding token for an image.

@@ -12,8 +12,10 @@ from rlcli.sampling.builtin import sampler
 USABLE_SHARE = 0.97
 # What the planner is free to size gets this share of its room, as the formulas may be 15% short.
 COMFORTABLE_SHARE = 0.85
-# Longer rows are no faster, unless a group needs them to share its prompt.
+# Longer rows are no faster, unless samples need them to share a prefix.
 EFFICIENT_GPU_ROW = 8192
+# Most of a prompt may be common to all groups, and each row computes that again. So a row is this many prompts long.
+PROMPTS_PER_ROW = 10
 SHORTEST_CPU_ROW, LONGEST_CPU_ROW = 1024, 2048
 
 
@@ -22,9 +24,14 @@ def usable_bytes(gpu: Gpu) -> int:
 
 
 def cpu_rows(work: Workload) -> Rows:
-    usual = work.layout.context * min(max(work.group_length, SHORTEST_CPU_ROW), LONGEST_CPU_ROW)
+    usual = work.layout.context * min(max(_sharing_length(work), SHORTEST_CPU_ROW), LONGEST_CPU_ROW)
     pack_length = work.choices.pack_length or max(usual, work.rollout_length)
     return Rows(pack_length, bool(work.choices.gradient_checkpointing))
+
+
+def _sharing_length(work: Workload) -> int:
+    """Of a row that repeats little of what other rows compute."""
+    return max(work.group_length, min(PROMPTS_PER_ROW * work.prompt_length, work.step_length))
 
 
 def update_bytes(work: Workload, rows: Rows) -> int:
@@ -52,7 +59,7 @@ def choose_rows(work: Workload, room: int) -> Rows | None:
     shortest = wanted = longest = choices.pack_length or work.rollout_length
     if work.model.shares_prompts and not choices.pack_length:
         wanted = max(work.group_length, shortest)
-        longest = max(wanted, EFFICIENT_GPU_ROW * work.layout.context)
+        longest = max(wanted, _sharing_length(work), EFFICIENT_GPU_ROW * work.layout.context)
 
     def longest_that_fits(checkpointing: bool) -> int:
         lengths = range(shortest, longest + 1)

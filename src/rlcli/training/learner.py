@@ -20,9 +20,10 @@ from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
 from rlcli.system.seeds import Purpose, derive_seed
+from rlcli.training.micro_batch import MicroBatch, make_micro_batch
 from rlcli.training.objective import Objective, TokenCounts
 from rlcli.training.optimizer import Optimizer
-from rlcli.training.packing import MicroBatch, Piece, by_prompt, fullest_pack, make_micro_batch, pack_pieces
+from rlcli.training.packing import Piece, fullest_pack, pack_pieces, shareable
 from rlcli.training.reference import Reference
 from rlcli.types import Controls, Metrics, Minibatch, Sample
 
@@ -151,13 +152,14 @@ class Learner:
         return updates
 
     def _worth_running(self, samples: list[Sample]) -> list[Piece]:
-        """The samples by prompt, less those that have no gradient. They still count in the others' weights."""
+        """Leaves out the groups that have no gradient. They still count in the others' weights."""
         spec = self._spec
         judges_every_token = spec.early_stop_kl or spec.early_stop_imp_ratio or spec.loss.top_entropy_quantile < 1
-        pieces = by_prompt((sample for sample in samples if sample.weights.any()), self.policy.is_long)
-        if self.objective.other_terms or spec.loss.teacher_weight or judges_every_token:
-            return pieces
-        return [piece for piece in pieces if any(sample.advantages.any() for sample in piece)]
+        samples = [sample for sample in samples if sample.weights.any()]
+        if not (self.objective.other_terms or spec.loss.teacher_weight or judges_every_token):
+            with_signal = {sample.group for sample in samples if sample.advantages.any()}
+            samples = [sample for sample in samples if sample.group in with_signal]
+        return shareable(samples, self.policy.is_long)
 
     def _measure_reference(self, batches: list[MicroBatch]) -> None:
         if self.reference:

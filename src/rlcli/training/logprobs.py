@@ -11,7 +11,8 @@ from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
-from rlcli.training.packing import blank_sample, by_prompt, fullest_pack, make_micro_batch, pack_pieces
+from rlcli.training.micro_batch import make_micro_batch
+from rlcli.training.packing import blank_sample, fullest_pack, pack_pieces, shareable
 from rlcli.training.reference import Reference
 from rlcli.types import Continuation
 
@@ -27,7 +28,7 @@ class TokenScorer:
         self._shape = Shape.of(model.causal_lm.config)
 
     def logprobs(self, continuations: list[Continuation], temperature: float) -> list[NDArray[Any]]:
-        """Every process takes part. Neighbours with the same prompt share its computation."""
+        """Every process takes part. What continuations have in common is computed once."""
         model, world = self._model, self._model.world
         scores = [np.full(len(ids), np.nan, dtype=np.float32) for _, ids in continuations]
         known = [continuation.known_part(self._shape.vocabulary) for continuation in continuations]
@@ -38,7 +39,7 @@ class TokenScorer:
             if ids
         ]
         ranks, ours = world.layout.data_parallel_size, {}
-        packs = pack_pieces(by_prompt(samples, model.is_long, across_groups=True), self._pack_length, ranks)
+        packs = pack_pieces(shareable(samples, model.is_long), self._pack_length, ranks)
         with (
             naming_lack_of_memory("scoring tokens", LESS_MEMORY),
             fast_products(model.hardware, self._shape.hidden),

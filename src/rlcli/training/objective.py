@@ -16,7 +16,7 @@ from rlcli.algorithm.controllers import EntropyControl
 from rlcli.config.specs import LossSpec
 from rlcli.models.head import TokenScores
 from rlcli.parallel.world import World
-from rlcli.training.packing import MicroBatch
+from rlcli.training.micro_batch import MicroBatch
 from rlcli.training.tally import TokenTally
 
 

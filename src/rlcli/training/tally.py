@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlcli.parallel.world import World
-from rlcli.training.packing import MicroBatch
+from rlcli.training.micro_batch import MicroBatch
 from rlcli.types import Metrics
 
 

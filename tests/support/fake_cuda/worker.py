@@ -60,7 +60,7 @@ def put_on_device(model, dtype):
 def longest_batch(config, prompt_length):
     length, size = config.trl.max_completion_length, config.trl.num_generations
     episodes = [
-        make_episode([2] * prompt_length, [3] * length, "stop", [-1.0] * length, advantage=n - 0.5) for n in range(size)
+        make_episode([2] * prompt_length, [n] * length, "stop", [-1.0] * length, advantage=n - 0.5) for n in range(size)
     ]
     if config.trl.loss_type == "score_centering":
         for episode in episodes:
