@@ -1,4 +1,6 @@
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 from torch.nn.attention import varlen
 from torch.nn.functional import scaled_dot_product_attention
 
+from rlcli.models import kernels
+from rlcli.models.hardware import Hardware
 from rlcli.models.kernels import LayerOptions, sdpa_kernel, torch_varlen_kernel
 from rlcli.models.row_mixer import Kernels, RowMixer
 from rlcli.models.rows import Segment, Tokens, build_row
@@ -98,7 +102,16 @@ def varlen_as_documented(query, key, value, query_starts, key_starts, max_query,
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize("kernel", [sdpa_kernel, torch_varlen_kernel])
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        sdpa_kernel,
+        torch_varlen_kernel,
+        kernels.flash_attn_kernel,
+        kernels.flash_attn_3_kernel,
+        kernels.flash_attn_4_kernel,
+    ],
+)
 @given(shape=shapes, window=st.none() | st.integers(1, 12))
 def test_each_completion_attends_to_its_prompt_and_itself(kernel, shape, window):
     groups = groups_of(shape)
@@ -108,6 +121,8 @@ def test_each_completion_attends_to_its_prompt_and_itself(kernel, shape, window)
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(varlen, "varlen_attn", varlen_as_documented)
+        for version, module in enumerate(["flash_attn", "flash_attn_interface", "flash_attn.cute"], start=2):
+            patch.setitem(sys.modules, module, varlen_of_flash_attn(version))
         actual = RowMixer(row, Tokens(row.ids, row.positions), Kernels(kernel)).attend(
             None, query, key, value, LayerOptions(0.4, window)
         )
@@ -119,6 +134,43 @@ def test_each_completion_attends_to_its_prompt_and_itself(kernel, shape, window)
             alone = (states[places].transpose(0, 1) for states in (query, key, value))
             expected = scaled_dot_product_attention(*alone, mask, scale=0.4, enable_gqa=True).transpose(0, 1)
             torch.testing.assert_close(actual[places], expected, atol=1e-5, rtol=0)
+
+
+def varlen_of_flash_attn(version):
+    """The function of that package, with the arguments that its source names."""
+
+    def attention(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, **settings):
+        left, right = settings.pop("window_size")
+        assert settings == {"causal": True, "softcap": 0.0}
+        assert version < 4 or -1 not in (left, right)
+        assert version == 4 or None not in (left, right)
+        k, v = (states.repeat_interleave(2, dim=1) for states in (k, v))
+        layout, window = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), (-1 if left is None else left, 0)
+        output = varlen_as_documented(q, k, v, *layout, scale=softmax_scale, window_size=window)
+        return (output, None) if version == 4 else output
+
+    return SimpleNamespace(flash_attn_varlen_func=attention)
+
+
+@pytest.mark.parametrize(
+    ("installed", "capability", "expected"),
+    [
+        ([], 9, []),
+        (["flash-attn", "flash-attn-3", "flash-attn-4"], 8, [kernels.flash_attn_kernel]),
+        (["flash-attn", "flash-attn-3"], 9, [kernels.flash_attn_3_kernel, kernels.flash_attn_kernel]),
+        (["flash-attn-3", "flash-attn-4"], 10, [kernels.flash_attn_4_kernel]),
+    ],
+)
+def test_the_newest_flash_attention_that_suits_the_gpu_is_tried_first(
+    installed, capability, expected, tmp_path, monkeypatch
+):
+    for name in installed:
+        (folder := tmp_path / f"{name.replace('-', '_')}-1.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
+    gpu = Hardware(torch.device("cuda"), torch.bfloat16)
+    assert kernels.available_kernels(gpu, allow_flash=True) == [*expected, torch_varlen_kernel, sdpa_kernel]
 
 
 def plain_attention(query, key, value, is_seen, sinks):

@@ -173,6 +173,8 @@ class Config(Section):
     """Allow TensorFloat-32 products on a GPU that has them."""
     flash_attention: bool | None = None
     """Use a flash kernel. Unset: wherever one can run."""
+    torch_compile: bool | Literal["auto"] = "auto"
+    """Compile the norms, RoPE and SwiGLU of the update into fused kernels. `auto`: on a GPU."""
 
     context_parallel_size: Count = 1
     """Processes that share each row."""

@@ -124,6 +124,7 @@ class ModelSpec:
     bf16: bool | Literal["auto"]
     tf32: bool | Literal["auto"]
     flash_attention: bool | None
+    torch_compile: bool | Literal["auto"]
     gradient_checkpointing: bool | None
     sharding: ShardingSpec
     images: ImageSpec

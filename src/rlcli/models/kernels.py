@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +19,10 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from rlcli.models.hardware import Hardware
+from rlcli.models.recomputing import recomputable
 from rlcli.models.sinks import VarlenFlash, sink_attention, with_sink_as_key
 
+HOPPER = 9  # The compute capability of an H100.
 WIDEST_FLASH_HEAD = 256
 MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel copies a mask, in every layer, unless its rows are aligned.
 
@@ -78,24 +81,63 @@ def available_kernels(hardware: Hardware, allow_flash: bool) -> list[Kernel]:
     """The kernels that may run here, fastest first."""
     if not allow_flash or hardware.device.type != "cuda" or hardware.dtype != torch.bfloat16:
         return [sdpa_kernel]
-    if find_spec("flash_attn"):
-        return [flash_attn_kernel, torch_varlen_kernel, sdpa_kernel]
-    return [torch_varlen_kernel, sdpa_kernel]
+    generation, _ = torch.cuda.get_device_capability(hardware.device)
+    # By the names under which they are installed, as versions 2 and 4 share a Python package.
+    packages = [
+        ("flash_attn_3", flash_attn_3_kernel, generation == HOPPER),
+        ("flash_attn_4", flash_attn_4_kernel, generation >= HOPPER),
+        ("flash_attn", flash_attn_kernel, True),
+    ]
+    installed: list[Kernel] = [kernel for name, kernel, suits in packages if suits and any(distributions(name=name))]
+    return [*installed, torch_varlen_kernel, sdpa_kernel]
 
 
 def flash_attn_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
+    return _flash_attn(flash_attn_varlen_func, -1, query, key, value, sequences, options)
+
+
+def flash_attn_3_kernel(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions
+) -> Tensor:
+    from flash_attn_interface import flash_attn_varlen_func
+
+    return _flash_attn(flash_attn_varlen_func, -1, query, key, value, sequences, options)
+
+
+def flash_attn_4_kernel(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, options: LayerOptions
+) -> Tensor:
+    from flash_attn.cute import flash_attn_varlen_func
+
+    def without_lse(*states: Tensor, **settings: Any) -> Any:
+        return flash_attn_varlen_func(*states, **settings)[0]
+
+    return _flash_attn(without_lse, None, query, key, value, sequences, options)
+
+
+def _flash_attn(
+    attention: Callable[..., Tensor],
+    unlimited: int | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: Sequences,
+    options: LayerOptions,
+) -> Tensor:
+    """The versions order their arguments differently, and each has its own value for an `unlimited` window."""
     if options.sinks is not None or not _suits_flash(query, value):
         return torch_varlen_kernel(query, key, value, sequences, options)
-    output: Tensor = flash_attn_varlen_func(
+    names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
+    output = attention(
         query,
         key,
         _as_wide_as(key, value),
-        *sequences.varlen_arguments,
+        **dict(zip(names, sequences.varlen_arguments, strict=True)),
         softmax_scale=options.scale,
         causal=True,
-        window_size=(options.window - 1, 0) if options.window else (-1, -1),
+        window_size=(options.window - 1, 0) if options.window else (unlimited, unlimited),
         softcap=options.softcap or 0.0,
     )
     return output[..., : value.shape[-1]]
@@ -116,7 +158,7 @@ def torch_varlen_kernel(
         attention = partial(varlen_attn, enable_gqa=True)
     else:
         attention = partial(varlen_attn)
-        key, value = _for_every_head(query, key, value)
+        key, value = for_every_head(query, key, value)
     window = (options.window - 1 if options.window else -1, 0)
     output = attention(query, key, value, *sequences.varlen_arguments, scale=options.scale, window_size=window)
     assert isinstance(output, Tensor)
@@ -149,7 +191,7 @@ def sdpa_kernel(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences,
         else:
             output = _masked(q, k, v, sequences.mask(query_length, key_length, options.window, q.dtype), options)
         outputs.append(output.squeeze(0).transpose(0, 1))
-    return torch.cat(outputs)
+    return recomputable(lambda *parts: torch.cat(parts), *outputs)  # The kernel keeps each output anyway.
 
 
 def dense_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
@@ -160,7 +202,7 @@ def dense_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, option
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: LayerOptions) -> Tensor:
     if options.softcap:
-        key, value = _for_every_head(query, key, value)
+        key, value = for_every_head(query, key, value)
         scores = soft_cap(query @ key.mT * options.scale, options.softcap) + mask
         return softmax_with_sinks(scores, options.sinks).to(value.dtype) @ value
     if options.sinks is None:
@@ -181,16 +223,18 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
     """Causal, if there is no mask."""
     # Shared key heads would send CUDA to its math kernel, which holds the scores of all pairs of tokens.
     if query.is_cuda:
-        key, value = _for_every_head(query, key, value)
+        key, value = for_every_head(query, key, value)
     output = scaled_dot_product_attention(
         query, key, _as_wide_as(key, value), mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
     )
     return output[..., : value.shape[-1]]
 
 
-def _for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def for_every_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Keys and values with as many heads as the queries. Heads are the second axis."""
     repeats = query.shape[1] // key.shape[1]
+    if repeats == 1:
+        return key, value
     return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
 
 

@@ -146,7 +146,9 @@ def load_policy(spec: ModelSpec, vocabulary_size: int, hardware: Hardware, world
         _recompute_constants(model, hardware)
     processor = processor_for(spec, model_config) if spec.most_images else None
     attention_kernels = available_kernels(hardware, spec.flash_attention is not False)
-    kernels = choose_kernels(shallow_copy(model, hardware), hardware, attention_kernels, processor)
+    # A CPU gains less from compiling than a short run would lose.
+    compiles = hardware.device.type == "cuda" if spec.torch_compile == "auto" else spec.torch_compile
+    kernels = choose_kernels(shallow_copy(model, hardware), hardware, attention_kernels, processor, compiles)
     if kernels:
         use_own_attention(decoder_of(model))
     elif world.layout.context > 1:

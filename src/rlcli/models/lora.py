@@ -3,9 +3,8 @@
 import logging
 import math
 import warnings
-from typing import Any, cast
+from typing import Any
 
-import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.lora import ParamWrapper
@@ -17,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlcli.config.specs import LoraSpec, ModelSpec
 from rlcli.models.anatomy import fused_experts, linear_layers, name_in_whole_model, towers
+from rlcli.models.lora_layer import FusedLoraLinear
 from rlcli.models.lora_targets import fit_stored_targets, target_settings
 from rlcli.system.errors import UserError, first_line
 
@@ -27,20 +27,6 @@ STORED_PREFIX = "base_model.model."  # Of the keys in an adapter's file.
 
 # peft imports bitsandbytes, which on some CPUs warns that it lacks a kernel for inference.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-
-
-class _FusedLoraLinear(LoraLinear):
-    """Scales and adds the adapter's part in one matrix product, where peft makes two passes over the output."""
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.disable_adapters or self.merged:
-            return super().forward(x, *args, **kwargs)
-        [name] = self.active_adapters
-        inputs = x.flatten(0, -2)
-        output: Tensor = self.base_layer(inputs)
-        up = cast(Tensor, self.lora_B[name].weight)
-        narrow = self.lora_A[name](self.lora_dropout[name](inputs)).to(output.dtype) * self.scaling[name]
-        return torch.addmm(output, narrow, up.T.to(output.dtype)).view(*x.shape[:-1], len(up))
 
 
 def add_adapter(model: PreTrainedModel, spec: ModelSpec, with_weights: bool = True) -> PeftModel:
@@ -54,7 +40,7 @@ def add_adapter(model: PreTrainedModel, spec: ModelSpec, with_weights: bool = Tr
             adapted = _new_adapter(model, spec.lora, spec.revision, adapts_towers=not spec.freeze_mm_modules)
     for layer in adapted.modules():
         if type(layer) is LoraLinear and not layer.use_dora[ADAPTER]:
-            layer.__class__ = _FusedLoraLinear
+            layer.__class__ = FusedLoraLinear
     if spec.lora.use_dora and hasattr(model.get_output_embeddings(), "lora_A"):
         raise UserError(
             "`peft_use_dora`: DoRA cannot adapt the output head. Name it in `lora_modules_to_save` instead."

@@ -22,6 +22,7 @@ NARROWEST_MODEL, SMALLEST_SIDE = 256, 32  # Below these, the calls cost more tha
 USUAL_ROWS = 16
 
 aten = torch.ops.aten
+PRODUCTS = aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -41,21 +42,29 @@ def fast_products(hardware: Hardware, width: int) -> AbstractContextManager[Any]
     return _Rerouting() if CAPABILITY == "AVX512" else nullcontext()  # type: ignore[no-untyped-call]
 
 
-class _Widening(TorchDispatchMode):
+class _ProductMode(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile would stand aside. What it compiles here has no products."""
+        return True
+
+
+class _Widening(_ProductMode):
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        is_product = operation in (aten.mm.default, aten.mm.out, aten.addmm.default, aten.bmm.default)
+        is_product = operation in (*PRODUCTS, aten.bmm.default)
         if not is_product or types or options.keys() - {"out"} or arguments[0].dtype != torch.bfloat16:
             return operation(*arguments, **options)
         product = operation.overloadpacket(*(matrix.float() for matrix in arguments))
+        if operation is aten.addmm_.default:
+            return arguments[0].copy_(product)
         return options["out"].copy_(product) if options else product.bfloat16()
 
 
-class _Rerouting(TorchDispatchMode):
+class _Rerouting(_ProductMode):
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        is_product = operation in (aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default)
-        if not is_product or types or options.keys() - {"out"} or not all(map(_suits, arguments[-2:])):
+        if operation not in PRODUCTS or types or options.keys() - {"out"} or not all(map(_suits, arguments[-2:])):
             return operation(*arguments, **options)
         product = _linear(arguments[-2], arguments[-1].T, None)
         if operation is aten.mm.default:

@@ -1,7 +1,7 @@
 """The model being trained, as a function from a row to the log-probs of its completions."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,10 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 from rlcli.data.processor import Processor
 from rlcli.models.anatomy import decoder_of
 from rlcli.models.attention import Mixer
+from rlcli.models.fusion import Fusion
 from rlcli.models.hardware import Hardware
 from rlcli.models.head import Head, TokenScores, router_loss
+from rlcli.models.recomputing import keeping_recipes
 from rlcli.models.rope import frequencies_by_token, longest_short_input
 from rlcli.models.row_mixer import Kernels, RowMixer, SlicedMixer
 from rlcli.models.rows import Row, Tokens
@@ -48,6 +50,7 @@ class Policy(nn.Module):
         self.vision = Vision(self.causal_lm, processor, hardware) if processor else None
         self.longest_short_input = longest_short_input(self.causal_lm.config)
         self.eval()
+        self._fusion = Fusion(self.causal_lm, kernels.compiles) if kernels and kernels.fuses else None
 
     @property
     def has_adapter(self) -> bool:
@@ -87,8 +90,8 @@ class Policy(nn.Module):
             scores = self._score_slice(output[0][0], row, part, temperature)
             routed_tokens = row.real_length - part.start
         else:
-            output = self.run_decoder(tokens, self.mixer_for(row, tokens), with_router_loss)
-            scores = self._score(output[0][0], row, temperature)
+            output = self.run_row(row, tokens, with_router_loss)
+            scores = self._score_needed(output[0][0], row, temperature)
             routed_tokens = row.real_length
         if with_router_loss:
             scores = scores._replace(router_loss=router_loss(self.causal_lm, output.router_logits, routed_tokens))
@@ -106,19 +109,32 @@ class Policy(nn.Module):
         with hardware.autocast():
             return self.head.score(predicting, row.targets, temperature, row.candidates, row.likeliest)
 
+    def _score_some(self, hidden: Tensor, row: Row, chosen: Tensor, temperature: float) -> dict[str, Tensor]:
+        by_target = {name: getattr(row, name) for name in ("predictors", "targets", "candidates", "likeliest")}
+        ours = {name: values[chosen] for name, values in by_target.items() if values is not None}
+        scores = self._score(hidden, replace(row, **ours), temperature)
+        return {name: values for name, values in scores._asdict().items() if values is not None}
+
+    def _score_needed(self, hidden: Tensor, row: Row, temperature: float) -> TokenScores:
+        """A target that needs no score gets zeros."""
+        if row.scored is None:
+            return self._score(hidden, row, temperature)
+        scores = self._score_some(hidden, row, row.scored, temperature)
+        for name, values in scores.items():
+            scores[name] = values.new_zeros(len(row.targets), *values.shape[1:]).index_copy(0, row.scored, values)
+        return TokenScores(**scores)
+
     def _score_slice(self, hidden: Tensor, row: Row, part: RowSlice, temperature: float) -> TokenScores:
         places = row.predictors - part.start
         is_ours = (places >= 0) & (places < part.size)
-        by_target = {name: getattr(row, name) for name in ("targets", "candidates", "likeliest")}
-        ours = {name: values[is_ours] for name, values in by_target.items() if values is not None}
-        scores = self._score(hidden, replace(row, predictors=places[is_ours], **ours), temperature)
-        given = {name: values for name, values in scores._asdict().items() if values is not None}
-        return TokenScores(**{name: part.combine(values, is_ours) for name, values in given.items()})
+        scores = self._score_some(hidden, replace(row, predictors=places), is_ours, temperature)
+        return TokenScores(**{name: part.combine(values, is_ours) for name, values in scores.items()})
 
     @torch.no_grad()
     def scores(self, row: Row, temperature: float) -> TokenScores:
         """A forward pass that no backward pass follows."""
-        scores: TokenScores = self(row, temperature)
+        with self.fused():
+            scores: TokenScores = self(row, temperature)
         reshard(self)
         return scores
 
@@ -139,6 +155,11 @@ class Policy(nn.Module):
 
     def mixer_for(self, row: Row, tokens: Tokens) -> Mixer | None:
         return RowMixer(row, tokens, self.kernels) if self.kernels else None
+
+    def run_row(self, row: Row, tokens: Tokens, with_router_logits: bool = False) -> Any:
+        """Only the states of the row's `predicting` places are sure to be right."""
+        skipping = {"predicting": row.predicting} if self._fusion else {}
+        return self.run_decoder(tokens, self.mixer_for(row, tokens), with_router_logits, **skipping)
 
     def hidden_states(self, tokens: Tokens, mixer: Mixer | None) -> Tensor:
         hidden: Tensor = self.run_decoder(tokens, mixer)[0][0]
@@ -166,7 +187,12 @@ class Policy(nn.Module):
                     options["deepstack_visual_embeds"] = [features[is_image] for features in deeper]
             stack.enter_context(frequencies_by_token(decoder, tokens.is_long))
             stack.enter_context(self.hardware.autocast())
+            if mixer:
+                stack.enter_context(keeping_recipes())
             return decoder(input_ids=tokens.ids[None], **options)
+
+    def fused(self) -> AbstractContextManager[None]:
+        return self._fusion.applied() if self._fusion else nullcontext()
 
     @contextmanager
     def learning(self) -> Iterator[None]:
@@ -175,6 +201,7 @@ class Policy(nn.Module):
             if ".lora_dropout." in name or isinstance(module, GradientCheckpointingLayer):
                 module.training = True
         try:
-            yield
+            with self.fused():
+                yield
         finally:
             self.eval()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -46,21 +47,23 @@ def unpackable_layers(model: Any) -> list[str]:
 
 
 def choose_kernels(
-    model: Any, hardware: Hardware, attention_kernels: Sequence[Kernel], processor: Processor | None
+    model: Any, hardware: Hardware, attention_kernels: Sequence[Kernel], processor: Processor | None, compiles: bool
 ) -> Kernels | None:
     """The first that reproduce the stock model, if any. `model` is a copy to experiment on."""
     if processor is None:
-        return _first_that_fit(model, hardware, attention_kernels)
+        return _first_that_fit(model, hardware, attention_kernels, compiles)
     with _refusing_images(model):
         inputs = processor.inputs(f"Look: {processor.placeholder} What is it?", [sample_image()])
         expected = _stock_states(model, hardware, inputs)
-    kernels = _first_that_fit(model, hardware, attention_kernels)
+    kernels = _first_that_fit(model, hardware, attention_kernels, compiles)
     with _refusing_images(model):
         _check_image(Policy(model, hardware, kernels, processor=processor), inputs["input_ids"][0].tolist(), expected)
     return kernels
 
 
-def _first_that_fit(model: Any, hardware: Hardware, attention_kernels: Sequence[Kernel]) -> Kernels | None:
+def _first_that_fit(
+    model: Any, hardware: Hardware, attention_kernels: Sequence[Kernel], compiles: bool
+) -> Kernels | None:
     segment, decoder = _probe_text(model.config, hardware), decoder_of(model)
     stock, stock_attention = Policy(model, hardware, None), decoder.config._attn_implementation
     _check_head(stock, segment.prompt)
@@ -77,13 +80,30 @@ def _first_that_fit(model: Any, hardware: Hardware, attention_kernels: Sequence[
         candidates = [Kernels(*pair) for pair in product(attention_kernels, scans)]
         for kernels in candidates:
             if not (obstacle := _try_packed(Policy(model, hardware, kernels), segment, *expected)):
-                return kernels
+                return _with_fusion(model, hardware, kernels, compiles, segment, expected)
             if kernels is not candidates[-1]:
                 names = [kernels.attention.__name__, *([kernels.scan.__name__] if len(scans) > 1 else [])]
                 log.info(f"Not using {' with '.join(names)}: {obstacle}.")
         decoder.set_attn_implementation(stock_attention)
     log.info(f"{type(model).__name__} runs one rollout per row, as {obstacle}. {COST_OF_FALLBACK}.")
     return None
+
+
+def _with_fusion(
+    model: Any, hardware: Hardware, kernels: Kernels, compiles: bool, segment: Segment, expected: tuple[Tensor, Tensor]
+) -> Kernels:
+    """As much of it as runs here and changes nothing."""
+    fused = replace(kernels, fuses=True)
+    if _try_packed(Policy(model, hardware, fused), segment, *expected):
+        log.info(f"Not fusing the layers of {type(model).__name__}, as that would change its output.")
+        return kernels
+    if not compiles:
+        return fused
+    compiled = replace(fused, compiles=True)
+    if obstacle := _try_packed(Policy(model, hardware, compiled), segment, *expected):
+        log.info(f"Not using torch.compile, so updates are slower: {obstacle}.")
+        return fused
+    return compiled
 
 
 def _probe_text(config: PreTrainedConfig, hardware: Hardware) -> Segment:
@@ -124,8 +144,8 @@ def _trace(policy: Policy, row: Row) -> tuple[Tensor, Tensor]:
         return embedded[-1].clone()
 
     tokens = policy.tokens_of(row)
-    with policy.causal_lm.get_input_embeddings().register_forward_hook(watch):
-        hidden = policy.hidden_states(tokens, policy.mixer_for(row, tokens))
+    with policy.causal_lm.get_input_embeddings().register_forward_hook(watch), policy.fused():
+        hidden = policy.run_row(row, tokens)[0][0]
     states = hidden[row.predictors[-len(SECOND) :]]
     [influence] = torch.autograd.grad(states[:, ::2].sum(), embedded[0])
     return states.detach(), influence[0]

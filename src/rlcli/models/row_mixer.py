@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from rlcli.models.attention import Convolve, Scan
-from rlcli.models.kernels import Kernel, LayerOptions, causal_mask, dense_kernel, sdpa_kernel
+from rlcli.models.kernels import Kernel, LayerOptions, Sequences, causal_mask, dense_kernel, for_every_head, sdpa_kernel
+from rlcli.models.recomputing import recomputable
 from rlcli.models.recurrence import RowScan, convolve_row, prompt_first_scan
 from rlcli.models.rows import Row, Tokens
 from rlcli.parallel.context import RowSlice
@@ -18,6 +20,8 @@ from rlcli.parallel.context import RowSlice
 class Kernels:
     attention: Kernel
     scan: RowScan = prompt_first_scan
+    fuses: bool = False  # As `models/fusion.py` does.
+    compiles: bool = False
 
 
 class RowMixer:
@@ -38,7 +42,7 @@ class RowMixer:
         if sequences.are_padded and kernel is sdpa_kernel:
             output = dense_kernel(query, key, value, self._dense_mask(chunk, options.window, query.dtype), options)
         else:
-            output = kernel(query, key.index_select(0, keys), value.index_select(0, keys), sequences, options)
+            output = _attend_along_paths(kernel, query, key, value, sequences, keys, options)
         if options.sees_whole_images and self._image_spans:
             return self._within_images(output, query, key, value, options)
         return output
@@ -72,6 +76,16 @@ class RowMixer:
                 queries[:, own] = causal_mask(len(queries), len(own), window, dtype, mask.device)
             self._dense_masks[chunk, window] = mask.to(self._row.ids.device)
         return self._dense_masks[chunk, window]
+
+
+def _attend_along_paths(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, keys: Tensor, options: LayerOptions
+) -> Tensor:
+    """Each sequence gets a copy of its path's keys and values, which may be many times the row. No layer keeps it."""
+    if kernel is sdpa_kernel and query.is_cuda:  # It would otherwise repeat the copies' heads, and keep those.
+        key, value = for_every_head(query, key, value)
+    key, value = (recomputable(partial(torch.index_select, dim=0, index=keys), states) for states in (key, value))
+    return kernel(query, key, value, sequences, options)
 
 
 class SlicedMixer(RowMixer):

@@ -69,6 +69,8 @@ class Row:
     paths: list[Places]  # One for each completion, or for a segment that has none.
     candidates: Tensor | None = None  # For each target, the tokens that it was drawn from, filled up with -1.
     likeliest: Tensor | None = None  # For each target, other tokens to score in its place, filled up likewise.
+    scored: Tensor | None = None  # The targets that need a score, unless all do.
+    predicting: Tensor | None = None  # The places that predict one of those, unless all are computed.
 
     @cached_property
     def branches(self) -> list[Branch]:
@@ -165,10 +167,13 @@ class _Layout:
         return path
 
 
-def build_row(segments: Sequence[Segment], device: torch.device, multiple_of: int | None = None) -> Row:
+def build_row(
+    segments: Sequence[Segment], device: torch.device, multiple_of: int | None = None, scored: Places | None = None
+) -> Row:
     """Paths share only with their neighbours, so sorted ones share most.
 
     With `multiple_of`, tokens and targets are both padded to one length, so that it alone decides all shapes.
+    Otherwise, what the `scored` targets do not need is skipped.
     """
     layout = _Layout()
     trees: list[Tree] = []
@@ -198,7 +203,7 @@ def build_row(segments: Sequence[Segment], device: torch.device, multiple_of: in
         return torch.tensor(np.asarray(values, dtype=np.int64), device=device)
 
     query_lengths, key_lengths = list(map(len, layout.positions)), list(map(len, layout.keys))
-    return Row(
+    row = Row(
         ids=tensor(layout.ids),
         positions=tensor(np.concatenate(layout.positions)),
         sequences=Sequences(query_lengths, key_lengths, device, are_padded=bool(multiple_of)),
@@ -209,3 +214,8 @@ def build_row(segments: Sequence[Segment], device: torch.device, multiple_of: in
         trees=trees,
         paths=paths,
     )
+    if multiple_of or not targets:
+        return row
+    if scored is None:
+        return replace(row, predicting=tensor(np.unique(np.concatenate(predictors))))
+    return replace(row, scored=tensor(scored), predicting=tensor(np.unique(np.concatenate(predictors)[scored])))

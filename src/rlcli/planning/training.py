@@ -15,8 +15,8 @@ COMFORTABLE_SHARE = 0.85
 # Longer rows are no faster, unless samples need them to share a prefix.
 EFFICIENT_GPU_ROW = 8192
 # Most of a prompt may be common to all groups, and each row computes that again. So a row is this many prompts long.
-PROMPTS_PER_ROW = 10
-SHORTEST_CPU_ROW, LONGEST_CPU_ROW = 1024, 2048
+PROMPTS_PER_GPU_ROW, PROMPTS_PER_CPU_ROW = 10, 3
+SHORTEST_CPU_ROW, LONGEST_CPU_ROW = 640, 2048
 
 
 def usable_bytes(gpu: Gpu) -> int:
@@ -24,14 +24,10 @@ def usable_bytes(gpu: Gpu) -> int:
 
 
 def cpu_rows(work: Workload) -> Rows:
-    usual = work.layout.context * min(max(_sharing_length(work), SHORTEST_CPU_ROW), LONGEST_CPU_ROW)
+    """Short rows take little memory, and a CPU is nearly as fast on them."""
+    usual = work.layout.context * min(max(PROMPTS_PER_CPU_ROW * work.prompt_length, SHORTEST_CPU_ROW), LONGEST_CPU_ROW)
     pack_length = work.choices.pack_length or max(usual, work.rollout_length)
     return Rows(pack_length, bool(work.choices.gradient_checkpointing))
-
-
-def _sharing_length(work: Workload) -> int:
-    """Of a row that repeats little of what other rows compute."""
-    return max(work.group_length, min(PROMPTS_PER_ROW * work.prompt_length, work.step_length))
 
 
 def update_bytes(work: Workload, rows: Rows) -> int:
@@ -59,7 +55,8 @@ def choose_rows(work: Workload, room: int) -> Rows | None:
     shortest = wanted = longest = choices.pack_length or work.rollout_length
     if work.model.shares_prompts and not choices.pack_length:
         wanted = max(work.group_length, shortest)
-        longest = max(wanted, _sharing_length(work), EFFICIENT_GPU_ROW * work.layout.context)
+        sharing = min(PROMPTS_PER_GPU_ROW * work.prompt_length, work.step_length)
+        longest = max(wanted, sharing, EFFICIENT_GPU_ROW * work.layout.context)
 
     def longest_that_fits(checkpointing: bool) -> int:
         lengths = range(shortest, longest + 1)

@@ -33,7 +33,7 @@ PRACTICAL = (
     *("output_dir", "overwrite_", "search_paths", "save", "resume_", "auto_resume", "hub_", "log", "eval"),
     *("pack_length", "pad_to_", "context_parallel", "fsdp_", "dp_", "ddp_", "gradient_checkpointing", "launcher"),
     *("ray.", "vllm.", "trl.vllm_server", "trl.log_", "use_tensorboard", "use_wandb", "wandb_", "rewards."),
-    *("trl.vllm_enable_sleep_mode", "teacher.server", "load_best_", "early_stopping_"),
+    *("trl.vllm_enable_sleep_mode", "teacher.server", "load_best_", "early_stopping_", "torch_compile"),
 )
 
 

@@ -44,7 +44,10 @@ def make_micro_batch(pack: Pack, device: torch.device, multiple_of: int | None =
         for piece in pack
         for number, sample in enumerate(piece)
     ]
-    row = build_row(segments, device, multiple_of)
+    is_sampled = np.concatenate([sample.is_sampled for sample in samples])
+    # What tools wrote needs no score. Blank samples have no sampled token, and are scored whole.
+    has_tool_output = is_sampled.any() and not is_sampled.all()
+    row = build_row(segments, device, multiple_of, np.flatnonzero(is_sampled) if has_tool_output else None)
 
     def joined(arrays: Iterable[NDArray[Any]], padding: float = 0) -> Tensor:
         values = np.concatenate(list(arrays))
@@ -56,7 +59,7 @@ def make_micro_batch(pack: Pack, device: torch.device, multiple_of: int | None =
     return MicroBatch(
         row=replace(row, candidates=_candidates(samples, row), likeliest=likeliest),
         sample_of=joined(np.full(len(sample.ids), number) for number, sample in enumerate(samples)),
-        is_sampled=joined(sample.is_sampled for sample in samples),
+        is_sampled=joined([is_sampled]),
         advantages=joined(sample.advantages for sample in samples),
         weights=joined(sample.weights for sample in samples),
         sampler_logprobs=joined((sample.sampler_logprobs for sample in samples), padding=math.nan),

@@ -60,7 +60,7 @@ WITHOUT_EFFECT = [
         gc_collect_steps gc_steps gradient_checkpointing_kwargs layer_offloading liger_cross_entropy
         liger_fused_linear_cross_entropy liger_glu_activation liger_layer_norm liger_rms_norm liger_rope liger_swiglu
         lora_fan_in_fan_out lora_mlp_kernel lora_o_kernel lora_qkv_kernel s2_attention sage_attention sdp_attention
-        torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps xformers_attention""",
+        torch_compile_backend torch_compile_mode torch_empty_cache_steps xformers_attention""",
     ),
     # Loading and placement.
     *_keys(
