@@ -13,7 +13,7 @@ import inspect
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -34,6 +34,15 @@ T = TypeVar("T")
 # Followers wait out sampling and rewards, however long those take. If the leader dies, its sockets close.
 WAIT_FOR_LEADER = timedelta(days=7)
 NEW_FILE_SECONDS = 10  # A network file system may show a new file late.
+
+
+_keeping_first_argument: set[Callable[..., Any]] = set()
+
+
+def leader_keeps_first_argument(method: T) -> T:
+    """For a mirrored method that hands each process its own part of a large argument. Followers get None for it."""
+    _keeping_first_argument.add(cast(Any, method))
+    return method
 
 
 class World:
@@ -78,6 +87,14 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.control_group)
         return box[0]
+
+    def scatter(self, make_values: Callable[[], list[T]]) -> T:
+        """The leader alone makes a value for each process, and each gets its own."""
+        values = make_values() if self.is_leader else None
+        box: list[Any] = values[:1] if values else [None]
+        if self.size > 1:
+            dist.scatter_object_list(box, values, src=0, group=self.control_group)
+        return cast(T, box[0])
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, on every process."""
@@ -139,7 +156,8 @@ class _Mirror:
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         with interrupts.deferred():  # Leaving halfway would strand the followers in a collective.
-            self._world.share((self._index, method, arguments, options))
+            is_kept = getattr(type(self._target), method) in _keeping_first_argument
+            self._world.share((self._index, method, (None, *arguments[1:]) if is_kept else arguments, options))
             try:
                 return getattr(self._target, method)(*arguments, **options)
             except Exception as error:

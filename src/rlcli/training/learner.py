@@ -6,6 +6,7 @@ of micro-batches and of processes simply add up, and no way of cutting the updat
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -19,11 +20,12 @@ from rlcli.models.head import router_coefficient
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
+from rlcli.parallel.world import leader_keeps_first_argument
 from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.training.micro_batch import MicroBatch, make_micro_batch
 from rlcli.training.objective import Objective, TokenCounts
 from rlcli.training.optimizer import Optimizer
-from rlcli.training.packing import Piece, fullest_pack, pack_pieces, shareable
+from rlcli.training.packing import Pack, Piece, fullest_pack, pack_pieces, shareable
 from rlcli.training.reference import Reference
 from rlcli.types import Controls, Metrics, Minibatch, Sample
 
@@ -33,6 +35,16 @@ LESS_MEMORY = (
     "Lower `pack_length`, or set `gradient_checkpointing: true`. If one rollout is too long, lower `sequence_len` or "
     "`trl.max_completion_length`, or raise `context_parallel_size`"
 )
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One process's part of an update. The other fields are those of the whole update."""
+
+    packs: list[Pack]
+    episodes: int
+    trained_tokens: int
+    needs_correction: bool
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class Learner:
         self._pack_length = spec.pack_length if policy.shares_prompts else 0
         self._has_dropout = policy.has_dropout
 
+    @leader_keeps_first_argument
     def update(self, minibatches: list[Minibatch], step: int) -> Metrics:
         spec, world = self._spec, self._world
         torch.manual_seed(derive_seed(spec.seed, Purpose.DROPOUT, step) + world.rank)
@@ -133,23 +146,34 @@ class Learner:
         return norm
 
     def _prepare(self, minibatches: list[Minibatch]) -> list[_Update]:
-        """Pack the samples into rows, and measure all that must be known before the weights change."""
+        """Make this process's rows, and measure all that must be known before the weights change."""
+        device = self.policy.hardware.device
+        updates: list[_Update] = []
+        for share in self._world.scatter(partial(self._deal, minibatches)):
+            batches = [make_micro_batch(pack, device, self._spec.pad_to_multiple_of) for pack in share.packs]
+            self._measure_reference(batches)
+            self._measure_policy(batches, share.needs_correction, is_first_update=not updates)
+            updates.append(_Update(batches, share.episodes, share.trained_tokens, share.needs_correction))
+        return updates
+
+    def _deal(self, minibatches: list[Minibatch]) -> list[list[_Share]]:
+        """Pack the samples into rows. For each process, its share of each update."""
         samples = [sample for minibatch in minibatches for sample in minibatch.samples]
         needs_correction = any(sample.needs_correction.any() for sample in samples)
         # With nothing to learn from, one sample still gives the step its entropy and its sampler gap.
         idle = replace(samples[0], weights=0 * samples[0].weights)
-        ranks, device = self._world.layout.data_parallel_size, self.policy.hardware.device
+        layout, ranks = self._world.layout, self._world.layout.data_parallel_size
 
-        updates: list[_Update] = []
+        shares: list[list[_Share]] = [[] for _ in range(layout.processes)]
         for minibatch in [minibatch for minibatch in minibatches if _trained_tokens(minibatch)] or minibatches[:1]:
             packs = pack_pieces(self._worth_running(minibatch.samples) or [[idle]], self._pack_length, ranks)
-            ours = packs[self._world.data_parallel_rank :: ranks]
-            batches = [make_micro_batch(pack, device, self._spec.pad_to_multiple_of) for pack in ours]
-            self._measure_reference(batches)
-            self._measure_policy(batches, needs_correction, is_first_update=not updates)
             tokens = _trained_tokens(minibatch)
-            updates.append(_Update(batches, minibatch.episodes if tokens else 0, max(tokens, 1), needs_correction))
-        return updates
+            episodes = minibatch.episodes if tokens else 0
+            for process, own in enumerate(shares):
+                own.append(
+                    _Share(packs[process // layout.context :: ranks], episodes, max(tokens, 1), needs_correction)
+                )
+        return shares
 
     def _worth_running(self, samples: list[Sample]) -> list[Piece]:
         """Leaves out the groups that have no gradient. They still count in the others' weights."""
