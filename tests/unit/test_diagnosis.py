@@ -178,6 +178,13 @@ def test_one_accident_has_one_way_on_which_goes_back_to_its_first_sign():
     assert [finding.last_good_step for finding in findings if finding.last_good_step is not None] == [13]
 
 
+@pytest.mark.parametrize("is_on", [False, True])
+def test_active_sampling_is_advised_only_where_it_is_off(is_on):
+    diagnosis = Diagnosis(report_spec(make_config(rollout={"active_sampling": is_on})))
+    [finding] = diagnosis.add_step({"step": 1, "frac_reward_zero_std": 1})
+    assert ("active_sampling" in finding.message) != is_on
+
+
 def test_a_reward_for_the_second_of_two_unshuffled_datasets_is_no_finding():
     spec = report_spec(make_config(shuffle_merged_datasets=False))
     rows = [step_row(step, **UNSCORED if step <= 20 else {}) for step in range(1, 30)]

@@ -44,7 +44,8 @@ def pilot(config: Config, prompts: int) -> dict[str, Any]:
         audit = audit_rewards(run, batch.groups)
         report = resolve.report_spec(config)
         weights = [report.weight_of(index, name) for index, name in enumerate(batch.episodes[0].rewards)]
-        facts = Verdict(batch, audit, weights, credit.mask_truncated_completions, bool(config.warm_start)).as_facts()
+        in_use = {"has_warm_start": bool(config.warm_start), "samples_actively": config.rollout.active_sampling}
+        facts = Verdict(batch, audit, weights, credit.mask_truncated_completions, **in_use).as_facts()
     return with_teacher(facts, batch) if run.teacher else facts
 
 

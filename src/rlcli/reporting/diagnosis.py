@@ -59,6 +59,7 @@ class Diagnosis:
         self._spec = spec
         self._masks_cut_off = bool(spec and spec.mask_truncated_completions)
         self._is_shuffled = spec is None or spec.settings["shuffle_merged_datasets"]
+        self._samples_actively = bool(spec and spec.settings["rollout"]["active_sampling"])
         self.is_supervised = bool(spec and spec.is_supervised)
         self.has_teacher = bool(spec and spec.has_teacher)
         self.learns_from_rewards = spec is None or (spec.has_rewards and not spec.is_supervised)
@@ -110,7 +111,8 @@ class Diagnosis:
         self._has_had_signal |= any(share < 1 for share in shares[-1:])
         if shares and (not self._has_had_signal or (len(shares) == WINDOW and fmean(shares) >= MAX_WITHOUT_SIGNAL)):
             how_many = f"only {1 - fmean(shares):.0%} of groups have" if min(shares) < 1 else "no group has"
-            self._note(row, "no signal", how_many=how_many)
+            last_resort = "use other prompts" if self._samples_actively else "set `rollout.active_sampling`"
+            self._note(row, "no signal", how_many=how_many, last_resort=last_resort)
 
     def _check_updates(self, row: Row) -> None:
         if (row.get("sampler/signal_lost") or 0) > MAX_SIGNAL_LOST:

@@ -9,8 +9,8 @@ from rlcli.reporting.logs import RESOLVED_CONFIG
 
 MESSAGES = {
     "no signal": "{how_many} a signal, because all completions of a prompt score the same. The task may be too hard or "
-    "too easy, or a reward may be broken. Read the rollouts, raise `trl.num_generations`, add a `warm_start`, or set "
-    "`rollout.active_sampling`.",
+    "too easy, or a reward may be broken. Read the rollouts, raise `trl.num_generations`, add a `warm_start`, or "
+    "{last_resort}.",
     "signal lost": "the correction for sampler mismatch takes away over {limit:.0%} of the signal. Use "
     "`trl.vllm_importance_sampling_mode: token_truncate`, the trainer's precision in `vllm.dtype`, and fewer "
     "`rollout.async_steps`.",

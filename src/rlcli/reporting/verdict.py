@@ -67,7 +67,7 @@ class RewardSignal:
 
 class Verdict:
     def __init__(
-        self, batch: Batch, audit: Audit, weights: Sequence[float], masks_cut_off: bool, has_warm_start: bool = False
+        self, batch: Batch, audit: Audit, weights: Sequence[float], masks_cut_off: bool, has_warm_start: bool = False, samples_actively: bool = False
     ) -> None:
         """The episodes have their advantages."""
         self._groups = batch.groups
@@ -76,6 +76,7 @@ class Verdict:
         first_aid = WARM_START_ON_EPISODES if any(group.task.player for group in batch.groups) else WARM_START
         self._to_reach_it = f"{MORE_WARM_START if has_warm_start else first_aid} {EASIER}"
         self._masks_cut_off = masks_cut_off
+        self._samples_actively = samples_actively
         self._metrics = batch_metrics(batch)
         lengths: Any = [[episode.sampled_length for episode in group.episodes] for group in batch.groups]
         self._all_rewards = []
@@ -217,6 +218,8 @@ class Verdict:
                 yield f"{unearned} {self._to_reach_it}"
             elif reward.is_out_of_reach:
                 more_tries = "Raise `trl.num_generations`, or set `rollout.active_sampling`."
+                if self._samples_actively:
+                    more_tries = "Raise `trl.num_generations`."
                 yield f"{name} is seldom earned. {more_tries} {self._to_reach_it}"
             elif reward is self._main or not self._with_signal:
                 yield f"{name} is nearly always earned, or is constant. Use harder prompts or a stricter reward."

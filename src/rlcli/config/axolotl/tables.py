@@ -144,7 +144,7 @@ REFUSED = {
         "Remove it: the result goes to the repository's main branch": ["hub_revision"],
         "Remove it: rlcli has a loop and samplers of its own": [
             "trainer_cls",
-            *_keys("trl", "generation_kwargs vllm_guided_decoding_regex"),
+            *_keys("trl", "generation_kwargs vllm_guided_decoding_regex vllm_structured_outputs_regex"),
         ],
         "Remove it, and write it as a `rollout.environment` or a `rollout.agent`": ["trl.rollout_func"],
         "Remove it: every rollout is trained on in one step only": [
