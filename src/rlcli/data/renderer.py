@@ -9,6 +9,7 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from rlcli.config.axolotl.templates import FALLBACK_PREFIX, template_files, unknown_template
@@ -69,8 +70,14 @@ class Renderer:
         self._date = now
 
     def render(self, task: Task) -> ModelInput:
-        text = self.text(task.prompt, task.template_inputs)
-        [ids] = self.encode([text])
+        return self.render_all([task])[0]
+
+    def render_all(self, tasks: Sequence[Task]) -> list[ModelInput]:
+        """The tokenizer shares a list of texts out over all cores."""
+        texts = [self.text(task.prompt, task.template_inputs) for task in tasks]
+        return list(map(self._as_input, tasks, texts, self.encode(texts))) if tasks else []
+
+    def _as_input(self, task: Task, text: str, ids: list[int]) -> ModelInput:
         if not task.images:
             return ModelInput(ids, (), task.template_inputs)
         assert self.processor
@@ -208,7 +215,8 @@ class CompletionDecoder:
         return self._decode([token for token in ids if token not in self._hidden_ids], skip_special_tokens=False)
 
     def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens, clean_up_tokenization_spaces=False))
+        # transformers would check the type of each item of a list, which takes a third of the time.
+        return str(self._tokenizer.decode(np.array(ids), skip_special_tokens, clean_up_tokenization_spaces=False))
 
 
 def load_tokenizer(spec: TokenizerSpec) -> PreTrainedTokenizerBase:
