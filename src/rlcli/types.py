@@ -4,7 +4,7 @@ Task --play--> Episode --score--> Group --credit--> Sample --learner--> new weig
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -100,10 +100,11 @@ class Completion:
     """All that a sampler returns."""
 
     ids: list[int]
-    logprobs: list[float] | None  # None, or NaN for one token, where they cannot be compared with the trainer's.
+    logprobs: Sequence[float] | None  # None, or NaN for one token, where they cannot be compared with the trainer's.
     stop_reason: StopReason
     policy_version: int = 0  # The steps that the sampler's weights had been trained for.
-    candidates: list[list[int]] | None = None  # After top-k or top-p, the tokens that each log-prob is normalised over.
+    # After top-k or top-p, the tokens that each log-prob is normalised over.
+    candidates: Sequence[list[int]] | None = None
     likeliest: list[Likeliest] | None = None
 
 
@@ -240,8 +241,8 @@ class Sample:
     advantages: "NDArray[Any]"
     sampler_logprobs: "NDArray[Any]"  # NaN where the sampler gave none.
     needs_correction: "NDArray[Any]"  # Older weights sampled it, or the sampler's numerics are corrected for.
-    candidates: list[list[int]] | None = None
-    likeliest: list[Likeliest] | None = None
+    candidates: Sequence[list[int]] | None = None
+    likeliest: Sequence[Likeliest] | None = None
     teacher_logprobs: "NDArray[Any] | None" = None  # NaN where the teacher gave none.
 
 

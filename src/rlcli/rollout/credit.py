@@ -17,7 +17,7 @@ from rlcli.algorithm import advantages as formulas
 from rlcli.algorithm.loss import token_weights
 from rlcli.config.specs import CreditSpec
 from rlcli.system.errors import UserError
-from rlcli.types import Batch, Completion, Episode, Group, Metrics, Minibatch, Sample
+from rlcli.types import Batch, Completion, Episode, Group, Metrics, Minibatch, Sample, TokenSequence
 
 T = TypeVar("T")
 
@@ -120,6 +120,8 @@ def _trained_length(episode: Episode, spec: CreditSpec) -> int:
 def _token_advantages(episodes: list[Episode], trained_lengths: list[int], spec: CreditSpec) -> list[NDArray[Any]]:
     """For each episode, an advantage for each token that it sampled."""
     lengths = [episode.sampled_length for episode in episodes]
+    if spec.discount == 1 and not spec.adv_norm:  # Then an episode's tokens share one value, which takes no memory.
+        return [np.broadcast_to(episode.advantage, length) for episode, length in zip(episodes, lengths, strict=True)]
     parts = [formulas.discounted(episode.advantage, episode.sampled_length, spec.discount) for episode in episodes]
     values = torch.cat(parts)
     if spec.adv_norm:
@@ -134,10 +136,10 @@ def _samples(
     """One for each of the episode's sequences."""
     for number, sequence in enumerate(episode.sequences):
         completions = [turn.completion for turn in sequence.turns]
-        is_sampled = np.array(sequence.loss_mask, dtype=bool)
-        own_advantages, advantages = np.split(advantages, [is_sampled.sum()])
+        is_sampled, lengths = _is_sampled(sequence), [len(turn.ids) for turn in completions]
+        own_advantages, advantages = advantages[: sum(lengths)], advantages[sum(lengths) :]
         logprobs = np.concatenate([turn.logprobs or [math.nan] * len(turn.ids) for turn in completions])
-        versions = np.repeat([turn.policy_version for turn in completions], [len(turn.ids) for turn in completions])
+        is_corrected = [turn.policy_version < steps_done or spec.corrects_every_token for turn in completions]
         yield Sample(
             prompt=sequence.prompt,
             ids=sequence.ids,
@@ -146,19 +148,30 @@ def _samples(
             weights=_spread(weight, is_sampled, 0.0),
             advantages=_spread(own_advantages, is_sampled, 0.0),
             sampler_logprobs=_spread(logprobs, is_sampled, math.nan),
-            needs_correction=_spread((versions < steps_done) | spec.corrects_every_token, is_sampled, 0.0).astype(bool),
+            needs_correction=_spread(np.repeat(is_corrected, lengths), is_sampled, 0.0).astype(bool),
             candidates=_lists_in_place(completions, [turn.candidates for turn in completions], is_sampled),
             likeliest=_lists_in_place(completions, [turn.likeliest for turn in completions], is_sampled),
             teacher_logprobs=episode.teacher_logprobs[number] if episode.teacher_logprobs else None,
         )
 
 
+def _is_sampled(sequence: TokenSequence) -> NDArray[np.bool_]:
+    """The sequence's loss mask, without a Python list in between."""
+    last = sequence.turns[-1]
+    is_sampled = np.zeros(len(last.context.ids) + len(last.completion.ids), dtype=bool)
+    for turn in sequence.turns:
+        is_sampled[len(turn.context.ids) :][: len(turn.completion.ids)] = True
+    return is_sampled[len(sequence.prompt.ids) :]
+
+
 def _lists_in_place(
-    completions: list[Completion], by_turn: list[list[list[T]] | None], is_sampled: NDArray[Any]
-) -> list[list[T]] | None:
+    completions: list[Completion], by_turn: list[Sequence[list[T]] | None], is_sampled: NDArray[Any]
+) -> Sequence[list[T]] | None:
     """As `_spread`, for a list that the sampler gives with each token."""
     if not any(by_turn):
         return None
+    if len(by_turn) == 1:
+        return by_turn[0]
     sampled = (item for turn, own in zip(completions, by_turn, strict=True) for item in own or [[]] * len(turn.ids))
     return [next(sampled) if flag else [] for flag in is_sampled]
 

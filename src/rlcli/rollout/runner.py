@@ -47,7 +47,7 @@ class GroupRunner:
 
     def start(self, groups: Sequence[Group], size: int) -> list[Future[Group]]:
         """A future for each group. Those from a checkpoint may have their episodes already, or their rewards too."""
-        prompts = [self._renderer.render(group.task) for group in groups]
+        prompts = self._renderer.render_all([group.task for group in groups])
         played, scored = self.loop.run(self._start(groups, prompts, size))
         if not self._sampler.runs_during_update:  # Then even the groups of later steps are sampled now.
             self.loop.wait_for(played)

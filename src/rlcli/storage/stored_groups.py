@@ -49,10 +49,10 @@ def _episode_record(episode: Episode, is_scored: bool, secrets: Secrets) -> Reco
         {
             "context": turn.context.ids,
             "ids": turn.completion.ids,
-            "logprobs": turn.completion.logprobs,
+            "logprobs": turn.completion.logprobs and list(turn.completion.logprobs),
             "stop_reason": turn.completion.stop_reason,
             "policy_version": turn.completion.policy_version,
-            "candidates": turn.completion.candidates,
+            "candidates": turn.completion.candidates and list(turn.completion.candidates),
             "likeliest": turn.completion.likeliest,
             "rewards": turn.rewards,
         }

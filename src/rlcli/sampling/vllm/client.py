@@ -4,11 +4,13 @@ All requests run on the event loop. Only `complete` is awaited there: the other 
 """
 
 import asyncio
-import ssl
+import json
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
+import aiohttp
 import httpx
 
 from rlcli.sampling.vllm.registry import ServerRecord
@@ -22,6 +24,23 @@ HEALTH_SECONDS = 5
 MAX_REQUESTS_AT_ONCE = 4096  # Several replicas, each with as many sequences as vLLM runs on a large GPU.
 REPLICA_HEADER = "X-data-parallel-rank"
 TIMEOUTS_WITHOUT_COUNTERS = 10  # With --disable-log-stats a long reply and a stuck server look the same.
+
+TRANSPORT_ERRORS = aiohttp.ClientError, TimeoutError
+
+Parse = Callable[[bytes], Any]
+
+
+class Response(NamedTuple):
+    status: int
+    body: bytes
+
+    @property
+    def is_success(self) -> bool:
+        return HTTPStatus.OK <= self.status < HTTPStatus.MULTIPLE_CHOICES
+
+    @property
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
 
 
 class ServerDown(RunError):
@@ -37,13 +56,7 @@ class VllmClient:
         self.url = network.url(network.reachable(record.host), record.port)
         self.timeout = timeout
         self.loop = loop
-        self._settings: dict[str, Any] = {
-            "base_url": self.url,
-            "timeout": timeout,
-            "headers": {"Authorization": f"Bearer {record.token}"} if record.token else {},
-            "trust_env": False,  # A proxy must not see the token.
-            "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # Or every new client would load all certificates.
-        }
+        self._headers = {"Authorization": f"Bearer {record.token}"} if record.token else {}
         self._lease = ExitStack()
         self._slots = asyncio.Semaphore(min(MAX_REQUESTS_AT_ONCE, allow_many_open_files() // 2))
         self._token_counters: list[str] | None = None
@@ -53,37 +66,41 @@ class VllmClient:
         return self.loop.run(self._is_healthy())
 
     def get(self, route: str, **parameters: Any) -> Any:
-        return _json(self.loop.run(self._send("GET", route, params=parameters)))
+        return _json(self.loop.run(self._send("GET", _with_query(route, parameters), self.timeout)))
 
     def post(self, route: str, body: Any = None, extra_seconds: float = 0, **parameters: Any) -> Any:
         async def check_alive() -> None:
             """If its engine dies, vLLM stops listening but leaves the request hanging."""
             try:
-                await self._request("GET", "/health", timeout=HEALTH_SECONDS)
-            except httpx.ConnectError:
+                await self._request("GET", "/health", HEALTH_SECONDS)
+            except aiohttp.ClientConnectorError:
                 raise ServerDown(f"vLLM at {self.url} stopped during {route}") from None
-            except httpx.TransportError:
+            except TRANSPORT_ERRORS:
                 pass  # It is only busy.
 
-        sending = self._send("POST", route, json=body, params=parameters, timeout=self.timeout + extra_seconds)
+        sending = self._send("POST", _with_query(route, parameters), self.timeout + extra_seconds, body)
         return _json(self.loop.run(_watched(sending, check_alive, HEALTH_SECONDS)))
 
-    async def complete(self, body: dict[str, Any], replica: int | None = None, route: str = "/v1/completions") -> Any:
+    async def complete(
+        self,
+        body: dict[str, Any],
+        replica: int | None = None,
+        route: str = "/v1/completions",
+        parse: Parse = json.loads,
+    ) -> Any:
         """A completion may take any time, so long as the server keeps making tokens."""
-        headers = {} if replica is None else {REPLICA_HEADER: str(replica)}
-        no_read_limit = httpx.Timeout(self.timeout, read=None)
         async with self._slots:
             started = self.loop.time()
-            sending = self._send("POST", route, json=body, headers=headers, timeout=no_read_limit)
+            sending = self._send("POST", route, None, body, replica)
             response = await _watched(sending, lambda: self._check_progress(started), self.timeout / 4)
         self._last_progress = self.loop.time()
-        return _json(response)
+        return parse(response.body)
 
     async def _check_progress(self, waiting_since: float) -> None:
         """Every waiting request calls this, and they share what one of them has read."""
         if self.loop.time() - self._last_look >= self.timeout / 8:
             self._last_look = self.loop.time()
-            lines = (await self._send("GET", "/metrics")).text.splitlines()
+            lines = (await self._send("GET", "/metrics", self.timeout)).text.splitlines()
             if (counters := [line for line in lines if "_tokens_total" in line]) != self._token_counters:
                 self._token_counters, self._last_progress = counters, self.loop.time()
         idle = self.loop.time() - max(self._last_progress, waiting_since)
@@ -99,49 +116,62 @@ class VllmClient:
         """
         self._lease.close()
         try:
-            http = self._lease.enter_context(httpx.Client(**self._settings))
-            response = self._lease.enter_context(http.stream("POST", LEASE_ROUTE))
+            # This one does not use the event loop, so that the lease lasts when all coroutines are cancelled.
+            http = self._lease.enter_context(httpx.Client(headers=self._headers, timeout=self.timeout, trust_env=False))
+            response = self._lease.enter_context(http.stream("POST", self.url + LEASE_ROUTE))
         except httpx.TransportError as error:
             raise ServerDown(f"vLLM at {self.url} did not answer ({first_line(error)})") from None
-        if response.status_code == httpx.codes.CONFLICT:
+        if response.status_code == HTTPStatus.CONFLICT:
             raise UserError(f"Another run is using the vLLM server at {self.url}. Wait, or set another `vllm.port`.")
-        self._check_token(response)
+        self._check_token(response.status_code)
         return {"true": True, "false": False}.get(response.headers.get(CHANGED_HEADER))
 
     def close(self) -> None:
         self._lease.close()
 
-    async def _request(self, method: str, route: str, **options: Any) -> httpx.Response:
+    async def _request(
+        self, method: str, route: str, seconds: float | None, body: Any = None, replica: int | None = None
+    ) -> Response:
+        """Every turn of every episode is a request, and aiohttp takes far less time for one than httpx does."""
+        headers = self._headers if replica is None else self._headers | {REPLICA_HEADER: str(replica)}
+        timeout = aiohttp.ClientTimeout(total=seconds, connect=self.timeout)
         # A connection is never kept: the server closes idle ones during a long update, which would look like its death.
-        async with httpx.AsyncClient(**self._settings) as http:
-            return await http.request(method, route, **options)
+        async with (
+            aiohttp.ClientSession(
+                headers=headers, timeout=timeout, trust_env=False
+            ) as http,  # No proxy sees the token.
+            http.request(method, self.url + route, json=body, allow_redirects=False) as response,
+        ):
+            return Response(response.status, await response.read())
 
     async def _is_healthy(self) -> bool:
-        with suppress(httpx.TransportError):
-            return (await self._request("GET", "/health", timeout=min(HEALTH_SECONDS, self.timeout))).is_success
+        with suppress(*TRANSPORT_ERRORS):
+            return (await self._request("GET", "/health", min(HEALTH_SECONDS, self.timeout))).is_success
         return False
 
-    async def _send(self, method: str, route: str, **options: Any) -> httpx.Response:
+    async def _send(
+        self, method: str, route: str, seconds: float | None, body: Any = None, replica: int | None = None
+    ) -> Response:
+        name = route.partition("?")[0]
         try:
-            response = await self._request(method, route, **options)
-        except httpx.TransportError as error:
-            raise ServerDown(f"vLLM at {self.url} did not answer {route} ({first_line(error)})") from None
-        self._check_token(response)
-        if response.is_server_error and not await self._is_healthy():
-            raise ServerDown(f"vLLM at {self.url} failed on {route}")
+            response = await self._request(method, route, seconds, body, replica)
+        except TRANSPORT_ERRORS as error:
+            raise ServerDown(f"vLLM at {self.url} did not answer {name} ({first_line(error)})") from None
+        self._check_token(response.status)
+        if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR and not await self._is_healthy():
+            raise ServerDown(f"vLLM at {self.url} failed on {name}")
         if not response.is_success:
-            status = response.status_code
-            raise RequestRefused(f"vLLM at {self.url} answered {route} with {status}: {response.text:.500}")
+            raise RequestRefused(f"vLLM at {self.url} answered {name} with {response.status}: {response.text:.500}")
         return response
 
-    def _check_token(self, response: httpx.Response) -> None:
-        if response.status_code == httpx.codes.UNAUTHORIZED:
+    def _check_token(self, status: int) -> None:
+        if status == HTTPStatus.UNAUTHORIZED:
             raise UserError(f"The server at {self.url} refused our token. Set the same {TOKEN_VARIABLE} on both sides.")
 
 
 async def _watched(
-    sending: Coroutine[Any, Any, httpx.Response], check: Callable[[], Awaitable[None]], interval: float
-) -> httpx.Response:
+    sending: Coroutine[Any, Any, Response], check: Callable[[], Awaitable[None]], interval: float
+) -> Response:
     """Wait for a response, and meanwhile run a check that raises if none will come."""
     response = asyncio.create_task(sending)
     try:
@@ -154,7 +184,11 @@ async def _watched(
     return response.result()
 
 
-def _json(response: httpx.Response) -> Any:
+def _with_query(route: str, parameters: dict[str, Any]) -> str:
+    return f"{route}?{httpx.QueryParams(parameters)}" if parameters else route
+
+
+def _json(response: Response) -> Any:
     with suppress(ValueError):  # Some routes answer with plain text, or with nothing.
-        return response.json()
+        return json.loads(response.body)
     return None

@@ -5,19 +5,29 @@ tokens that top-k, top-p and min-p leave. Then the trainer needs those candidate
 """
 
 import math
+import re
+from array import array
 from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
 
 from rlcli.config.specs import SamplingSpec
 from rlcli.data.renderer import CompletionDecoder
 from rlcli.sampling.protocol import Request
+from rlcli.sampling.vllm.candidates import Candidates, without_cut_tokens
 from rlcli.sampling.vllm.client import RequestRefused, ServerDown
 from rlcli.sampling.vllm.command import MAX_CANDIDATES
 from rlcli.sampling.vllm.connection import ServerFacts, ServerUse, by_token_id
 from rlcli.types import Completion, Likeliest
 
 MAX_STOP_STRINGS = 4  # vLLM refuses more. We cut at the others afterwards.
-MINUS_INFINITY = -9999  # As vLLM writes it.
 STRONGEST_BIAS = -100
+
+# Two thirds of a reply are lists that we do not read and that no request can turn off. Cutting them out of its bytes
+# is much quicker than parsing them. No completion's text can match, as a quote within a JSON string is escaped.
+_NEVER_READ = re.compile(rb',"(?:tokens|prompt_token_ids)":\[[^\]]*\]')
+_NOT_READ_WITHOUT_LISTS = re.compile(rb',"(?:tokens|prompt_token_ids|top_logprobs)":\[[^\]]*\]')
 
 
 class CompletionFormat:
@@ -69,10 +79,17 @@ class CompletionFormat:
             "stop": self._decoder.stops[:MAX_STOP_STRINGS],
             "logit_bias": self._biases or None,
             "skip_special_tokens": False,
-            "logprobs": self._candidates_asked or self._likeliest_asked,
+            "logprobs": (self._candidates_asked or self._likeliest_asked) if self.has_logprobs else None,
             "return_tokens_as_token_ids": True,
             "return_token_ids": True,
         }
+
+    def parse(self, body: bytes) -> Any:
+        """What `read` needs of a reply from /v1/completions."""
+        if self._candidates_asked:
+            body = without_cut_tokens(body)
+        unread = _NEVER_READ if self._candidates_asked or self._likeliest_asked else _NOT_READ_WITHOUT_LISTS
+        return from_json(unread.sub(b"", body), cache_strings=False)
 
     def read(self, request: Request, reply: Any, version: int) -> list[Completion]:
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
@@ -90,10 +107,11 @@ class CompletionFormat:
             reason = "stop"
         logprobs = candidates = likeliest = None
         if self.has_logprobs:
-            logprobs = choice["logprobs"]["token_logprobs"][: len(ids)]
+            # A step has millions. An array needs a quarter of a list's memory, and the garbage collector skips it.
+            logprobs = array("d", choice["logprobs"]["token_logprobs"][: len(ids)])
             if self._candidates_asked:
-                candidates = list(map(_candidates, choice["logprobs"]["top_logprobs"][: len(ids)]))
-                logprobs = [value if tokens else math.nan for value, tokens in zip(logprobs, candidates, strict=True)]
+                candidates = Candidates.from_reply(choice["logprobs"]["top_logprobs"][: len(ids)])
+                np.frombuffer(logprobs)[candidates.counts == 0] = math.nan
         if self._likeliest_asked:
             likeliest = list(map(self._likeliest, choice["logprobs"]["top_logprobs"][: len(ids)]))
         return Completion(ids, logprobs, reason, version, candidates, likeliest)
@@ -101,9 +119,3 @@ class CompletionFormat:
     def _likeliest(self, reported: dict[str, float]) -> Likeliest:
         """vLLM adds the sampled token to them, with which the expectation would depend on the draw."""
         return sorted(by_token_id(reported).items(), key=lambda pair: -pair[1])[: self._likeliest_asked]
-
-
-def _candidates(likeliest: dict[str, float]) -> list[int]:
-    """The list is empty unless it is complete, which shows in probabilities that add up to 1."""
-    kept = {token: value for token, value in by_token_id(likeliest).items() if value > MINUS_INFINITY}
-    return list(kept) if sum(map(math.exp, kept.values())) > 1 - 1e-4 else []

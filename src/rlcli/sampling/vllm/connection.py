@@ -1,5 +1,6 @@
 """One run's lease of a server: what it is asked, and when it sleeps. It needs no model, so it can come first."""
 
+import json
 import logging
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from uuid import uuid4
 
 from rlcli.data.processor import Processor
 from rlcli.sampling.vllm import images
-from rlcli.sampling.vllm.client import RequestRefused, VllmClient
+from rlcli.sampling.vllm.client import Parse, RequestRefused, VllmClient
 from rlcli.sampling.vllm.command import check_version
 from rlcli.sampling.vllm.server import Server
 from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part
@@ -184,12 +185,14 @@ class Connection:
             body["model"] = adapter
         return self.client.loop.run(self.complete(prompt, body, replica))["choices"][0]
 
-    async def complete(self, prompt: ModelInput, settings: dict[str, Any], replica: int | None) -> Any:
-        """The settings and the reply are those of /v1/completions."""
+    async def complete(
+        self, prompt: ModelInput, settings: dict[str, Any], replica: int | None, parse: Parse = json.loads
+    ) -> Any:
+        """The settings and the reply are those of /v1/completions, and `parse` reads a reply from that route."""
         settings = self.request_fields | settings
         replica = replica if self.facts.replicas > 1 else None
         if not prompt.images:
-            return await self.client.complete(settings | {"prompt": prompt.ids}, replica)
+            return await self.client.complete(settings | {"prompt": prompt.ids}, replica, parse=parse)
         assert self.use.processor
         body = images.request_body(prompt, settings, self.use.processor)
         return images.as_completion(await self.client.complete(body, replica, images.ROUTE), prompt)

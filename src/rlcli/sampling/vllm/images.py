@@ -32,10 +32,11 @@ def as_completion(reply: dict[str, Any], prompt: ModelInput) -> dict[str, Any]:
             f"{len(prompt.ids):,}). Start the server with this config's `processor_kwargs`, set `image_size`, or set "
             "`trl.use_vllm: false`."
         )
-    return {"choices": [choice | {"logprobs": _logprobs(choice["logprobs"]["content"])} for choice in reply["choices"]]}
+    return {"choices": [choice | {"logprobs": _logprobs(choice.get("logprobs"))} for choice in reply["choices"]]}
 
 
-def _logprobs(tokens: list[dict[str, Any]]) -> dict[str, Any]:
+def _logprobs(reported: dict[str, Any] | None) -> dict[str, Any]:
+    tokens = reported["content"] if reported else []
     return {
         "token_logprobs": [token["logprob"] for token in tokens],
         "top_logprobs": [

@@ -70,7 +70,8 @@ class SyncedServer:
             version, restarts, failure = self._served_version, self._restarts, None
             try:
                 if version is not None and not self.connection.is_asleep:
-                    reply = await self.connection.complete(request.prompt, self.format.settings(request), replica)
+                    settings = self.format.settings(request)
+                    reply = await self.connection.complete(request.prompt, settings, replica, self.format.parse)
                     completions = self.format.read(request, reply, version)
                     if not request.prompt.images:
                         self._example = request.prompt.ids, completions[0].ids
