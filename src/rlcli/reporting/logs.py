@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeGuard
 
+from pydantic_core import to_json
 from safetensors import SafetensorError
 
 from rlcli.reporting.metrics import reward_means
@@ -24,6 +26,7 @@ TENSORBOARD_EVENTS, WANDB_RUN_ID = "runs/events.out.tfevents.*.rlcli", "wandb/rl
 WARM_START = "warm-start"  # A run folder of its own, within the run's.
 
 HIDDEN_ID = -1
+TOKEN_LISTS = ("prompt_ids", "completion_ids", "loss_mask")
 
 Row = dict[str, Any]
 
@@ -43,16 +46,30 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def append_rows(log: Path, rows: Iterable[Row]) -> None:
     secrets = Secrets.known()
-    lines = "".join(_line(row, secrets) + "\n" for row in rows)
+    lines = [_line(row, secrets) + "\n" for row in rows]
     with writing_to(log.parent), log.open("a", encoding="utf-8") as file:
-        file.write(lines)
+        file.writelines(lines)
 
 
 def _line(row: Row, secrets: Secrets) -> str:
-    line = json.dumps(_as_json(row), default=str)
+    line = _dumped(row)
     if secrets.has_key_in_json(line):  # Searching the finished line is much quicker than visiting each value.
         return json.dumps(_without_ids(secrets.without_keys(json.loads(line))))
     return line
+
+
+def _dumped(row: Row) -> str:
+    """Most of a rollout is lists of integers, which pydantic writes four times as fast as `json` does."""
+    parts = []
+    for are_tokens, items in groupby(row.items(), key=_is_token_list):
+        fields = dict(items)
+        text = to_json(fields).decode() if are_tokens else json.dumps(_as_json(fields), default=str)
+        parts.append(text[1:-1])
+    return "{" + ", ".join(parts) + "}"
+
+
+def _is_token_list(item: tuple[str, Any]) -> bool:
+    return item[0] in TOKEN_LISTS and isinstance(item[1], list)
 
 
 def _without_ids(row: Row) -> Row:
@@ -112,8 +129,9 @@ def rollout_rows(step: int, batch: Batch) -> Iterator[Row]:
 
 
 def _sequence_row(sequence: TokenSequence, episode: Episode) -> Row:
-    mask = [0] * len(sequence.ids) if episode.error else sequence.loss_mask
-    return {"prompt_ids": sequence.prompt.ids, "completion_ids": sequence.ids, "loss_mask": mask}
+    ids = sequence.ids
+    mask = [0] * len(ids) if episode.error else sequence.loss_mask
+    return {"prompt_ids": sequence.prompt.ids, "completion_ids": ids, "loss_mask": mask}
 
 
 def _turn_rows(episode: Episode) -> list[Row]:

@@ -67,7 +67,13 @@ class RewardSignal:
 
 class Verdict:
     def __init__(
-        self, batch: Batch, audit: Audit, weights: Sequence[float], masks_cut_off: bool, has_warm_start: bool = False, samples_actively: bool = False
+        self,
+        batch: Batch,
+        audit: Audit,
+        weights: Sequence[float],
+        masks_cut_off: bool,
+        has_warm_start: bool = False,
+        samples_actively: bool = False,
     ) -> None:
         """The episodes have their advantages."""
         self._groups = batch.groups

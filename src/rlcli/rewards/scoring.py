@@ -50,7 +50,7 @@ def make_call(reward: Reward, groups: Sequence[Group], total_steps: int) -> Call
         **{name: [task.columns[name] for task in tasks] for name in tasks[0].columns},
         "prompts": prompts,
         "completions": list(map(partial(_completion, reward), prompts, episodes)),
-        "completion_ids": [[token for sequence in episode.sequences for token in sequence.ids] for episode in episodes],
+        "completion_ids": list(map(_completion_ids, episodes)) if reward.asks_for("completion_ids") else None,
         "trainer_state": SimpleNamespace(**vars(state)),  # To unpickle the class itself, a worker would need torch.
     }
     asked = {name: value for name, value in arguments.items() if reward.asks_for(name)}
@@ -61,6 +61,13 @@ def _completion(reward: Reward, prompt: str | list[Message], episode: Episode) -
     if reward.takes_text or isinstance(prompt, str):
         return episode.text
     return episode.messages or [{"role": "assistant", "content": episode.text}]
+
+
+def _completion_ids(episode: Episode) -> list[int]:
+    ids: list[int] = []
+    for sequence in episode.sequences:
+        ids += sequence.ids
+    return ids
 
 
 class RewardWorker(Worker):
