@@ -9,7 +9,7 @@ import pytest
 from rlcli import UserError
 from rlcli.commands.train import open_trainer
 from rlcli.models.weights import GatheredPolicy
-from rlcli.sampling.vllm.proof import SyncProbe
+from rlcli.sampling.vllm.proof import ProbeScores, SyncProbe
 from tests.support.batches import LORA, perturb
 from tests.support.published import MODELS
 from tests.support.quantised import in_mxfp4, in_nf4
@@ -103,4 +103,5 @@ def test_with_images_later_turns_work_and_a_stale_tower_or_other_tokens_stop_the
 
         # As if vLLM had ignored a change to the tower alone.
         perturb(policy.causal_lm.model.visual)
-        assert SyncProbe(server.connection, GatheredPolicy(policy)).read()[1] > 0.02
+        probe = SyncProbe(server.connection)
+        assert probe.gap(probe.read(), ProbeScores(GatheredPolicy(policy))) > 0.02

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import rlcli
 from rlcli.cli import app
 from rlcli.commands.train import open_trainer
-from rlcli.sampling.vllm import registry, transfer
+from rlcli.sampling.vllm import registry, shipment, transfer
 from rlcli.sampling.vllm.client import VllmClient
 from rlcli.sampling.vllm.teacher import ServedTeacher
 from rlcli.system import network
@@ -288,15 +288,15 @@ def test_a_server_that_acknowledges_an_adapter_and_keeps_the_old_one_stops_the_r
 
 @pytest.mark.parametrize("fault", ["nothing is sent", "the tied head is left out"])
 def test_a_broken_sync_of_full_weights_stops_the_run(ready, project, monkeypatch, fault):
-    def without_head(weights, folder, save=transfer.save_shards):
+    def without_head(weights, folder, save=shipment.save_shards):
         save(((name, tensor) for name, tensor in weights if name != "lm_head.weight"), folder)
 
     with open_trainer(project.config(LARGE_UPDATES | KINDS["full"])) as trainer:
         trainer.train_step()
         if fault == "nothing is sent":
-            monkeypatch.setattr(transfer.FileTransfer, "send", lambda _, weights: list(weights()))
+            monkeypatch.setattr(transfer.FileTransfer, "load", lambda *_: None)
         else:
-            monkeypatch.setattr(transfer, "save_shards", without_head)
+            monkeypatch.setattr(shipment, "save_shards", without_head)
         with pytest.raises(rlcli.RunError, match="not running the weights of step 1"):
             trainer.train_step()
 

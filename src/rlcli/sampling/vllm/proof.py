@@ -17,6 +17,7 @@ import logging
 import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,10 +115,40 @@ def challenge(tensor: Tensor) -> Tensor:
     return noise.add_(tensor)
 
 
-class SyncProbe:
-    def __init__(self, connection: Connection, policy: GatheredPolicy) -> None:
-        self._connection = connection
+class Reading(NamedTuple):
+    """What each replica says of the probe."""
+
+    scored: list[Answer]
+    likeliest: list[list[dict[int, float]]]
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [answer + _values(listed) for answer, listed in zip(self.scored, self.likeliest, strict=True)]
+
+
+class ProbeScores:
+    """The trainer's log-probs of the probe with its present weights, computed once however many servers ask."""
+
+    def __init__(self, policy: GatheredPolicy) -> None:
         self._policy = policy
+        self._texts: dict[tuple[int, ...], list[float]] = {}
+        self._next_tokens: dict[tuple[int, ...], dict[int, float]] = {}
+
+    def of_text(self, tokens: list[int]) -> list[float]:
+        if (key := tuple(tokens)) not in self._texts:
+            self._texts[key] = self._policy.logprobs(tokens[:1], tokens[1:])
+        return self._texts[key]
+
+    def of_next_tokens(self, prompt: ModelInput, tokens: list[int]) -> list[float]:
+        known = self._next_tokens.setdefault(tuple(prompt.ids), {})
+        if missing := [token for token in tokens if token not in known]:
+            known.update(zip(missing, self._policy.next_token_logprobs(prompt, missing), strict=True))
+        return [known[token] for token in tokens]
+
+
+class SyncProbe:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._tokens = tokens = connection.use.probe
         # Scoring a prompt beside running LoRA requests kills vLLM's CPU engine, so then we make ordinary requests.
         self._is_beside_rollouts = connection.use.versions_in_flight > 1
@@ -126,21 +157,20 @@ class SyncProbe:
         if self._is_beside_rollouts:
             self._prompts += [ModelInput(tokens[: math.ceil(len(tokens) * quarter / 4)]) for quarter in (1, 2, 3, 4)]
 
-    def read(self) -> tuple[list[Answer], float]:
-        """Each replica's answer, and the mean absolute difference from the trainer's log-probs where it is worst."""
-        scored, likeliest, gaps = self._scored(adapter=None), self._likeliest(adapter=None), []
-        if not self._is_beside_rollouts:
-            ours = self._policy.logprobs(self._tokens[:1], self._tokens[1:])
-            gaps += [mean_gap(ours, answer) for answer in scored]
-        if self._prompts:
-            ours = []
-            for prompt, tokens in zip(self._prompts, likeliest[0], strict=True):
-                ours += self._policy.next_token_logprobs(prompt, list(tokens))
-            gaps.append(mean_gap(ours, _values(likeliest[0])))  # Another replica may have listed other tokens.
-        return _joined(scored, likeliest), max(gaps)
+    def read(self, adapter: str | None = None) -> Reading:
+        return Reading(self._scored(adapter), self._likeliest(adapter))
 
-    def answers(self, adapter: str | None = None) -> list[Answer]:
-        return _joined(self._scored(adapter), self._likeliest(adapter))
+    def gap(self, reading: Reading, trainer: ProbeScores) -> float:
+        """The mean absolute difference from the trainer's log-probs, where it is worst."""
+        gaps = []
+        if not self._is_beside_rollouts:
+            gaps += [mean_gap(trainer.of_text(self._tokens), answer) for answer in reading.scored]
+        if self._prompts:
+            ours, first = [], reading.likeliest[0]  # Another replica may have listed other tokens.
+            for prompt, tokens in zip(self._prompts, first, strict=True):
+                ours += trainer.of_next_tokens(prompt, list(tokens))
+            gaps.append(mean_gap(ours, _values(first)))
+        return max(gaps)
 
     def _scored(self, adapter: str | None) -> list[Answer]:
         if self._is_beside_rollouts:
@@ -157,10 +187,6 @@ class SyncProbe:
     @property
     def _replicas(self) -> range:
         return range(self._connection.facts.replicas)
-
-
-def _joined(scored: list[Answer], likeliest: list[list[dict[int, float]]]) -> list[Answer]:
-    return [answer + _values(listed) for answer, listed in zip(scored, likeliest, strict=True)]
 
 
 def _values(likeliest: list[dict[int, float]]) -> Answer:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from safetensors import SafetensorError
 
@@ -18,14 +19,14 @@ from rlcli.sampling.vllm.client import RequestRefused, ServerDown
 from rlcli.sampling.vllm.completions import CompletionFormat
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.proof import mean_gap
-from rlcli.sampling.vllm.sync import WeightSync
+from rlcli.sampling.vllm.shipment import Shipment
+from rlcli.sampling.vllm.sync import Evidence, WeightSync
+from rlcli.system import interrupts
 from rlcli.system.errors import RunError
 from rlcli.system.event_loop import EventLoop
 from rlcli.types import Completion, Metrics
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 REMEMBERED_GROUPS = 100_000
 
@@ -40,10 +41,12 @@ class SyncedServer:
         self.version = 0  # Of the trainer's weights.
         self.probe_gap = 0.0
         self._server = connection.server
-        self._policy = policy
+        self.policy = policy
         self._served_version: int | None = None  # None from a failure until the server is back.
         self._failure: ServerDown | None = None
         self._restarts = 0
+        self._delivery: Callable[[], Evidence] | None = None
+        self._evidence: Evidence | None = None
         self._example: tuple[list[int], list[int]] | None = None  # The latest prompt, with a completion of it.
         with self._server.explaining_failures():
             if not connection.is_open:
@@ -57,9 +60,9 @@ class SyncedServer:
 
     def _follow_long_rope(self) -> None:
         """A server that may get long inputs uses LongRoPE's long frequencies for all, so the trainer must too."""
-        switch = self._policy.policy.longest_short_input
+        switch = self.policy.policy.longest_short_input
         if switch and self.connection.facts.context_length > switch:
-            self._policy.use_long_frequencies()
+            self.policy.use_long_frequencies()
             log.info(
                 f"Rollouts may pass {switch:,} tokens, so all get LongRoPE's positions for long inputs, as in vLLM."
             )
@@ -89,8 +92,12 @@ class SyncedServer:
         completion = completion[: self.connection.use.context_length - len(prompt) - 1]
         if not (is_idle and completion):
             return self.probe_gap
-        theirs = self._when_in_sync(lambda: self.connection.logprobs(prompt, completion))
-        return mean_gap(self._policy.logprobs(prompt, completion), theirs)
+        theirs = None
+        while theirs is None:
+            sync_together([self])
+            with self._noting_failure():
+                theirs = self.connection.logprobs(prompt, completion)
+        return mean_gap(self.policy.logprobs(prompt, completion), theirs)
 
     def make_room(self) -> None:
         if self._failure:
@@ -107,43 +114,93 @@ class SyncedServer:
     def close(self) -> None:
         self._weights.close()
 
-    def sync(self) -> None:
-        """Send the current weights, unless the server has them. `WeightSync.update` does the work."""
-        self._when_in_sync(lambda: None)
-
-    def _when_in_sync(self, work: Callable[[], T]) -> T:
-        """Do the work on a server that is known to have the current weights, and again if it dies meanwhile."""
-        while True:
-            try:
-                if self._served_version != self.version or self.connection.is_asleep:
-                    self._bring_up_to_date()
-                return work()
-            except ServerDown as error:
-                self._served_version, self._failure = None, error
-            except RequestRefused as error:
-                raise self._server.failure(str(error)) from None
-            except (OSError, SafetensorError) as error:
-                folder = self._weights.folder
-                raise RunError(f"Cannot write weights for vLLM to {folder}: {error}. Free some space.") from None
-
     def _bring_back(self, failure: ServerDown | None, restarts: int) -> None:
         """All requests that were running report the same death, and only the first report counts."""
         if failure and restarts == self._restarts:
             self._served_version, self._failure = None, failure
         if self._served_version is None or self.connection.is_asleep:
-            self.sync()
+            sync_together([self])
 
-    def _bring_up_to_date(self) -> None:
-        if self.connection.use.shares_gpus:
-            self._policy.free_cache()
-        if self._failure:
-            self._server.recover(self._failure)
-            self._failure = None
-            self._restarts += 1
-            self.connection.open()
-            self._weights.attach_after_restart()
-        self.probe_gap = self._weights.update(self.version)
-        self._served_version = self.version
+    @property
+    def is_behind(self) -> bool:
+        return self._served_version != self.version or self.connection.is_asleep
+
+    # The three stages of a sync, which `sync.py` explains. A server that dies in one of them skips the rest.
+
+    def prepare(self, shipment: Shipment) -> None:
+        self._delivery = self._evidence = None
+        with self._noting_failure():
+            if self.connection.use.shares_gpus:
+                shipment.make_room_on_gpus()
+            if self._failure:
+                self._server.recover(self._failure)
+                self._failure = None
+                self._restarts += 1
+                self.connection.open()
+                self._weights.attach_after_restart()
+            self._delivery = self._weights.prepare(shipment)
+
+    def deliver(self) -> None:
+        delivery, self._delivery = self._delivery, None
+        if delivery:
+            with self._noting_failure():
+                self._evidence = delivery()
+
+    def prove(self, shipment: Shipment) -> None:
+        with self._noting_failure():
+            if self._evidence and (gap := self._weights.prove(shipment, self._evidence)) is not None:
+                self.probe_gap, self._served_version = gap, shipment.version
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """A death is only noted, and the next sync sees to it."""
+        try:
+            yield
+        except ServerDown as error:
+            self._served_version, self._failure = None, error
+        except RequestRefused as error:
+            raise self._server.failure(str(error)) from None
+        except (OSError, SafetensorError) as error:
+            folder = self._weights.folder
+            raise RunError(f"Cannot write weights for vLLM to {folder}: {error}. Free some space.") from None
+
+
+def sync_together(servers: Sequence[SyncedServer]) -> None:
+    """Send the current weights to those that lack them.
+
+    It goes round again for a server that has died, or that needed the base weights before its adapter.
+    """
+    while behind := [server for server in servers if server.is_behind]:
+        with closing(Shipment(behind[0].policy, behind[0].version)) as shipment:
+            for server in behind:
+                server.prepare(shipment)
+            _side_by_side([server.deliver for server in behind])
+            for server in behind:
+                server.prove(shipment)
+
+
+def _side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
+    """All of them end before the first failure is raised, so that no server is left halfway through a load."""
+    if len(jobs) == 1:
+        jobs[0]()
+        return
+    failures: list[BaseException] = []
+
+    def run(job: Callable[[], None]) -> None:
+        try:
+            job()
+        except BaseException as error:
+            failures.append(error)
+
+    # A pool's threads would hold up the exit after a second Ctrl-C.
+    threads = [threading.Thread(target=run, args=(job,), daemon=True) for job in jobs]
+    with interrupts.deferred():
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    if failures:
+        raise failures[0]
 
 
 class VllmSampler:
@@ -170,8 +227,7 @@ class VllmSampler:
             server.version = version
         if self.servers[0].connection.use.versions_in_flight == 1:
             self._loop.wait_for(self._is_idle.wait())
-        for server in self.servers:
-            server.sync()
+        sync_together(self.servers)
 
     async def generate(self, request: Request) -> Completion:
         if request.shared_by == 1:

@@ -1,24 +1,39 @@
-"""Bring a server up to date, and prove that it is. `proof.py` explains the proof."""
+"""Bring a server up to date, and prove that it is. `proof.py` explains the proof.
 
-from collections.abc import Generator
+A sync has three stages, so that several servers can go through the slow one at the same time:
+
+1. `prepare`, on the main thread, gathers the weights. Servers share that work through one `Shipment`.
+2. The delivery has the server load them, and collects its evidence. It does not touch the model.
+3. `prove`, on the main thread, judges the evidence, and challenges the server if it is not enough.
+"""
+
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 from uuid import uuid4
 
 import torch
-from torch import Tensor
 
 from rlcli.models.weights import GatheredPolicy, has_plain_adapter
 from rlcli.sampling.vllm import gpt_oss, proof, transfer
 from rlcli.sampling.vllm.command import importable_version
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.nccl import NcclTransfer
-from rlcli.sampling.vllm.proof import Answer, ChecksumProof, GapCheck, SyncProbe
-from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part, checksum
+from rlcli.sampling.vllm.proof import Answer, ChecksumProof, GapCheck, Reading, SyncProbe
+from rlcli.sampling.vllm.shipment import Adapter, AllWeights, Shipment
+from rlcli.sampling.vllm.standalone.rlcli_checksums import Checksums, by_part
 from rlcli.system.errors import RunError
 
 
+class Evidence(NamedTuple):
+    held: list[Checksums]  # By each replica.
+    reading: Reading
+
+
 class WeightSync:
-    """`update` is the sync. The proofs' history outlives a restart of the server, and `_attach` resets the rest."""
+    """The proofs' history outlives a restart of the server, and `_attach` resets the rest."""
 
     route: str  # For the user.
     _full: transfer.FileTransfer | NcclTransfer
@@ -27,12 +42,10 @@ class WeightSync:
     def __init__(self, connection: Connection, policy: GatheredPolicy) -> None:
         self._connection = connection
         self._policy = policy
-        self._probe = SyncProbe(connection, policy)
+        self._probe = SyncProbe(connection)
         self._gap_check = GapCheck()
         self._base_proof, self._adapter_proof = ChecksumProof(), ChecksumProof()
         self._scratch = ExitStack()
-        self._is_gpt_oss = policy.policy.causal_lm.config.model_type == gpt_oss.MODEL_TYPE
-        self._sinks: dict[str, list[float]] = {}
         self._attach()
 
     def attach_after_restart(self) -> None:
@@ -59,7 +72,7 @@ class WeightSync:
         self._scratch.close()
         self.folder, place = self._scratch.enter_context(transfer.scratch_for(connection, size))
         self._adapter = transfer.AdapterTransfer(client, self.folder, use.versions_in_flight) if sends_adapter else None
-        self._full = transfer.FileTransfer(client, self.folder, base_size)
+        self._full = transfer.FileTransfer(client, base_size)
         if uses_nccl:
             self._full = NcclTransfer(client, connection.server.record, base_size)
         kind = "merged" if policy.has_adapter else "full"
@@ -70,38 +83,59 @@ class WeightSync:
             if name.startswith(transfer.ADAPTER_PREFIX):
                 transfer.unload_adapter(client, name)
 
-    def update(self, version: int) -> float:
-        """Wake the server with the current weights. Returns the gap between its log-probs and the trainer's."""
-        gap = self._update_adapter(self._adapter, version) if self._adapter else self._update_all(version)
+    def prepare(self, shipment: Shipment) -> Callable[[], Evidence]:
+        """Do what needs the model. Returns the delivery, which needs only the server and may run on any thread."""
+        if self._adapter and not self._base_is_stale:
+            return partial(self._deliver_adapter, self._adapter, shipment.adapter(self._dtype), shipment.version)
+        return partial(self._deliver_all, self._start_sending(self._all_weights(shipment)))
+
+    def prove(self, shipment: Shipment, evidence: Evidence) -> float | None:
+        """The gap between the server's log-probs and the trainer's, or None if it still lacks its adapter."""
+        if self._adapter and not self._base_is_stale:
+            self._prove_adapter(self._adapter, shipment, evidence)
+        else:
+            self._prove_all(shipment, evidence)
+        self._answers = evidence.reading.answers
+        if self._adapter and self._base_is_stale:
+            self._base_is_stale, self._answers = False, []
+            return None
+        gap = self._probe.gap(evidence.reading, shipment.probe_scores)
         is_float32 = self._dtype == self._policy.policy.hardware.dtype == torch.float32
-        self._gap_check.judge(gap, version, is_float32)
+        self._gap_check.judge(gap, shipment.version, is_float32)
         return gap
 
-    def _update_all(self, version: int) -> float:
-        sent: Checksums = {}
-        self._send_all(lambda: self._weights(checksums=sent))
-        is_proved = self._base_proof.judge(by_part(sent.items()), self._connection.checksums(), version)
-        answers, gap = self._probe.read()
+    def _all_weights(self, shipment: Shipment) -> AllWeights:
+        return shipment.all_weights(self._dtype, merged=self._adapter is None)
+
+    def _deliver_all(self, finish_sending: Callable[[], None]) -> Evidence:
+        finish_sending()
+        return Evidence(self._connection.checksums(), self._probe.read())
+
+    def _prove_all(self, shipment: Shipment, evidence: Evidence) -> None:
+        weights, answers = self._all_weights(shipment), evidence.reading.answers
+        is_proved = self._base_proof.judge(by_part(weights.checksums.items()), evidence.held, shipment.version)
         # Running requests must never meet weights that were changed on purpose.
         may_challenge = self._connection.use.versions_in_flight == 1 or self._is_first_sync
         if not is_proved and may_challenge and self._may_be_stale(answers):
-            self._challenge_all(answers, version)
-        self._answers = answers
-        return gap
+            self._challenge_all(weights, answers, shipment.version)
 
-    def _challenge_all(self, answers: list[Answer], version: int) -> None:
+    def _challenge_all(self, weights: AllWeights, answers: list[Answer], version: int) -> None:
         """Send altered weights, and then the real ones again. The server's answers must change both times."""
-        self._send_all(lambda: self._weights(is_challenge=True))
-        challenged = self._probe.answers()
-        self._send_all(self._weights)
-        self._require_change(answers, challenged, version)
-        self._require_change(challenged, self._probe.answers(), version)
 
-    def _update_adapter(self, adapter: transfer.AdapterTransfer, version: int) -> float:
+        def answers_with(sent: AllWeights) -> list[Answer]:
+            with closing(sent):
+                finish_sending = self._start_sending(sent)
+                finish_sending()
+            return self._probe.read().answers
+
+        weights.close()  # The scratch folder has room for one copy.
+        challenged = answers_with(AllWeights(self._policy, self._dtype, weights.merged, is_challenge=True))
+        restored = answers_with(weights)
+        self._require_change(answers, challenged, version)
+        self._require_change(challenged, restored, version)
+
+    def _deliver_adapter(self, route: transfer.AdapterTransfer, adapter: Adapter, version: int) -> Evidence:
         connection = self._connection
-        if self._base_is_stale:
-            self._update_all(version)  # Under an adapter, this sends the base weights alone.
-            self._base_is_stale, self._answers = False, []
         connection.wake()
         if connection.sleeps:
             base_held = connection.checksums()
@@ -109,22 +143,21 @@ class WeightSync:
                 raise proof.stale(version, "its base weights are not those that it fell asleep with")
             self._base_held = base_held or self._base_held
 
-        matrices = self._policy.adapter_weights(self._dtype)
-        name = adapter.send(matrices, version)
+        name = route.send(adapter.matrices, version)
         connection.request_fields = connection.request_fields | {"model": name}
-        answers, gap = self._probe.read()  # First, as a request loads the adapter into the slot that checksums read.
-        sent = by_part((key, checksum(matrix)) for key, matrix in matrices.items())
-        held = connection.checksums(adapter=name)
-        proof.check_adapter_is_applied(sent, held, version)
-        is_proved = self._adapter_proof.judge(sent, held, version)
+        reading = self._probe.read()  # First, as a request loads the adapter into the slot that checksums read.
+        return Evidence(connection.checksums(adapter=name), reading)
+
+    def _prove_adapter(self, route: transfer.AdapterTransfer, shipment: Shipment, evidence: Evidence) -> None:
+        adapter, version, answers = shipment.adapter(self._dtype), shipment.version, evidence.reading.answers
+        proof.check_adapter_is_applied(adapter.checksums, evidence.held, version)
+        is_proved = self._adapter_proof.judge(adapter.checksums, evidence.held, version)
 
         # Checksums show that an adapter is loaded, and not that requests use it. This challenge costs little.
         should_differ = self._adapter_proof.has_changed or self._is_first_sync
         if not is_proved or (should_differ and self._may_be_stale(answers)):
-            with adapter.on_trial({key: proof.challenge(matrix) for key, matrix in matrices.items()}) as trial:
-                self._require_change(answers, self._probe.answers(adapter=trial), version)
-        self._answers = answers
-        return gap
+            with route.on_trial({key: proof.challenge(matrix) for key, matrix in adapter.matrices.items()}) as trial:
+                self._require_change(answers, self._probe.read(adapter=trial).answers, version)
 
     @property
     def _is_first_sync(self) -> bool:
@@ -139,36 +172,34 @@ class WeightSync:
             what = "an adapter that was" if self._adapter and not self._base_is_stale else "weights that were"
             raise proof.stale(version, f"{who} gives the very same log-probs with {what} changed on purpose")
 
-    def _weights(
-        self, checksums: Checksums | None = None, is_challenge: bool = False
-    ) -> Generator[tuple[str, Tensor], None, None]:
-        """All weights, or the base under an adapter that travels alone. `checksums` is filled in on the way."""
-        with closing(self._policy.weights(self._dtype, merged=self._adapter is None)) as weights:
-            for name, tensor in weights:
-                if checksums is not None and tensor.is_floating_point():
-                    checksums[name] = checksum(tensor)
-                if is_challenge:
-                    tensor = proof.challenge(tensor)
-                if not self._is_gpt_oss:
-                    yield name, tensor
-                    continue
-                if name.endswith(".sinks"):
-                    self._sinks[name] = tensor.tolist()
-                yield from gpt_oss.one_expert_at_a_time(name, tensor)
+    def _start_sending(self, weights: AllWeights) -> Callable[[], None]:
+        """Returns the rest of the work, which needs no model. NCCL sends each weight as it is gathered."""
+        route = self._full
+        if isinstance(route, NcclTransfer):
+            self._open_for_weights()
+            route.send(weights.gather)
+            self._go_on_with(weights)  # At once, or it would stay paused while the other servers get theirs.
+            return lambda: None
+        return partial(self._load_files, route, weights.files_for(self.folder), weights)
 
-    def _send_all(self, weights: transfer.Weights) -> None:
+    def _load_files(self, route: transfer.FileTransfer, folder: Path, weights: AllWeights) -> None:
+        self._open_for_weights()
+        route.load(folder)
+        self._go_on_with(weights)
+
+    def _open_for_weights(self) -> None:
+        self._connection.wake_weights()
+        if self._connection.use.versions_in_flight > 1:
+            self._connection.client.post("/pause", mode="keep", clear_cache=False)
+
+    def _go_on_with(self, weights: AllWeights) -> None:
         connection, client = self._connection, self._connection.client
-        is_in_flight = connection.use.versions_in_flight > 1
-        connection.wake_weights()
-        if is_in_flight:
-            client.post("/pause", mode="keep", clear_cache=False)
-        self._full.send(weights)
-        if self._sinks:
-            gpt_oss.send_sinks(client, self._sinks)
+        if weights.sinks:
+            gpt_oss.send_sinks(client, weights.sinks)
         # Running requests may hold the cache, so it cannot always be cleared. A new salt hides it from later ones.
         connection.request_fields = connection.request_fields | {"cache_salt": uuid4().hex}
         connection.wake()
-        client.post("/resume" if is_in_flight else "/reset_prefix_cache")
+        client.post("/resume" if connection.use.versions_in_flight > 1 else "/reset_prefix_cache")
 
     def close(self) -> None:
         """Leave a server that lives on as we would like to find it."""

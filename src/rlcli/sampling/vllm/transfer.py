@@ -6,14 +6,13 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlcli.models.weights import save_shards
 from rlcli.sampling.vllm.client import RequestRefused, VllmClient
 from rlcli.sampling.vllm.connection import Connection
 from rlcli.sampling.vllm.standalone.rlcli_gate import SIGHT_ROUTE
@@ -81,17 +80,13 @@ def unload_adapter(client: VllmClient, name: str) -> None:
 
 
 class FileTransfer:
-    def __init__(self, client: VllmClient, folder: Path, size: int) -> None:
+    def __init__(self, client: VllmClient, size: int) -> None:
         self._client = client
-        self._folder = folder / "weights"
         self._extra_seconds = size / SLOWEST_BYTES_PER_SECOND
 
-    def send(self, weights: Weights) -> None:
-        with closing(weights()) as tensors:
-            save_shards(tensors, self._folder)
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+    def load(self, folder: Path) -> None:
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         self._client.post("/collective_rpc", reload, self._extra_seconds)
-        shutil.rmtree(self._folder)
 
     def close(self) -> None:
         pass
