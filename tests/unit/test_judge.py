@@ -7,15 +7,20 @@ import re
 import subprocess
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from rlcli import UserError
+from rlcli.commands.train import open_trainer
 from rlcli.rewards import judge
 from rlcli.rewards.verdicts import read_verdicts
+from tests.support.runs import without_timings
+from tests.support.samplers import Remote, until
 
 KEY = "q8Zr4mW1xT6bN3vL"
+IN_ORDER = {"shuffle_merged_datasets": False, "max_steps": 1, "prompts_per_step": 3}
 
 
 def responses(text):
@@ -199,6 +204,36 @@ def test_a_run_trains_on_the_judges_scores_and_writes_its_key_nowhere(project, s
     assert [file for file, content in project.files().items() if KEY.encode() in content] == []
     assert KEY not in "".join(capsys.readouterr())
     assert "api_key: ${GRADER}" in (project.output / "config.resolved.yaml").read_text()
+
+
+def train_with_groups_in_turn(project, server, keys):
+    """Each group is sampled only once the judge has been asked about the one before it."""
+    in_turn = partial(Remote, wait=lambda request: until(lambda: len(server.requests) >= request.group))
+    with open_trainer(project.config(keys), wrap_sampler=in_turn) as trainer:
+        server.requests.clear()  # Those were the probes.
+        trainer.run()
+
+
+def test_groups_are_judged_while_others_are_sampled_and_the_result_is_the_same(project, server, judged):
+    def outcome():
+        questions = sorted(request["text"] for request in server.requests)
+        return questions, project.read("rollouts"), without_timings(project.read("metrics"))
+
+    server.reply = lambda text: by_length(text) if "Say 1" not in text else json.dumps({"scores": []})
+    keys = judged | IN_ORDER | {"rewards.workers": 0, "overwrite_output_dir": True}
+    train_with_groups_in_turn(project, server, keys)
+    in_turn = outcome()
+    with open_trainer(project.config(keys), wrap_sampler=partial(Remote, wait=lambda _: asyncio.sleep(0))) as trainer:
+        server.requests.clear()
+        trainer.run()
+    assert outcome() == in_turn
+    assert project.read("metrics")[0]["judge/unreadable_ratio"] == pytest.approx(1 / 3)
+
+
+def test_a_request_that_fails_for_a_group_that_ended_alone_costs_only_that_groups_scores(project, server, judged):
+    server.reply = lambda text: 400 if "Say 1" in text and project.output.exists() else by_length(text)
+    train_with_groups_in_turn(project, server, judged | IN_ORDER)
+    assert [row["rewards"]["judge"] is None for row in project.read("rollouts")[::4]] == [False, True, False]
 
 
 def test_a_refused_key_shows_before_training_and_is_not_repeated(project, server, judged):

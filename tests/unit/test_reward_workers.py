@@ -4,6 +4,9 @@ import psutil
 import pytest
 
 from rlcli import RunError, UserError
+from rlcli.config.resolve import rewards_spec
+from rlcli.rewards.trial import check_rewards
+from rlcli.system.errors import Problems
 from tests.support.scoring import score, scores
 
 WORKERS = {"rewards.workers": 1, "rewards.timeout": 2}
@@ -38,6 +41,27 @@ def test_a_skipped_fault_is_a_missing_score_and_the_worker_goes_on(project, faul
     rollouts, _ = score(project, ["judge.f", "rewards.letters"], keys, source=failing_on_row_2(fault))
     assert [rollout.rewards for rollout in rollouts[::4]] == [{"f": 1, "letters": 1}, {"f": None, "letters": 1}]
     assert "`f` failed and was skipped.\nOn row 2" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_fault_in_a_per_group_reward_is_traced_to_its_row(project, kind):
+    source = failing_on_row_2("1 / 0").replace("def", kind)
+    with pytest.raises(RunError, match=r"(?s)`f` failed on row 2.*ZeroDivisionError"):
+        score(project, [{"path": "judge.f", "per_group": True}], WORKERS, source=source)
+
+
+def test_the_calls_of_an_async_per_group_reward_run_side_by_side(project):
+    source = "import asyncio\nboth = asyncio.Barrier(2)\nasync def f(answer):\n    await both.wait()\n    return answer"
+    assert scores(project, [{"path": "judge.f", "per_group": True}], WORKERS, source=source) == [1] * 4 + [2] * 4
+
+
+def test_a_wrapper_of_a_built_in_reward_still_gets_the_whole_step(project):
+    source = "import functools, rlcli.rewards\ninner = rlcli.rewards.length(8)\n"
+    source += "@functools.wraps(inner)\ndef f(completion_ids): return inner(completion_ids)"
+    project.write("judge.py", source)
+    config = project.config({"trl.reward_funcs": ["judge.f", "rlcli.rewards.valid_json"]})
+    rewards = check_rewards(rewards_spec(config), {}, 4, 0, Problems(config._origin.locate))
+    assert [reward.is_built_in for reward in rewards] == [False, True]
 
 
 def test_a_passing_fault_costs_no_score(project, caplog):

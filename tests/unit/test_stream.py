@@ -167,6 +167,42 @@ def test_with_several_workers_a_group_is_scored_while_another_is_still_sampled(p
     assert calls.read_text().splitlines() == ["0 1", "0 0"]
 
 
+BY_GROUP = """
+import pathlib, random
+def note(name, group_id):
+    with pathlib.Path(__file__).with_name("calls").open("a") as file:
+        print(name, *group_id[::4], file=file)
+def whole(group_id):
+    note("whole", group_id)
+    return [0] * len(group_id)
+{kind} alone(group_id, log_metric):
+    note("alone", group_id)
+    log_metric("drawn", random.random())
+    return [random.random() for _ in group_id]
+"""
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_per_group_reward_gets_each_group_as_it_ends_and_the_order_changes_nothing(project, kind):
+    project.write("judge.py", BY_GROUP.format(kind=kind))
+    calls = project.folder / "calls"
+    keys = IN_ORDER | {"max_steps": 1, "prompts_per_step": 3, "rewards.workers": 0, "overwrite_output_dir": True}
+    keys["trl.reward_funcs"] = ["judge.whole", {"path": "judge.alone", "per_group": True}]
+
+    def train(wait):
+        with open_trainer(project.config(keys), wrap_sampler=partial(Remote, wait=wait)) as trainer:
+            calls.write_text("")  # Those were the probes.
+            trainer.run()
+        return calls.read_text().splitlines(), project.read("rollouts"), without_timings(project.read("metrics"))
+
+    order, *backwards = train(lambda request: until(lambda: calls.read_text().count("\n") >= 2 - request.group))
+    assert order == ["alone 2", "alone 1", "alone 0", "whole 0 1 2"]
+    order, *at_once = train(lambda _: asyncio.sleep(0))
+    assert order == ["whole 0 1 2", "alone 0", "alone 1", "alone 2"]
+    assert backwards == at_once
+    assert len({row["rewards"]["alone"] for row in at_once[0]}) == 12
+
+
 def test_a_logged_metric_is_a_mean_over_the_groups_of_its_step(project):
     logger = "def g(answer, log_metric):\n    log_metric('row', sum(map(int, answer)) / len(answer))\n"
     project.write("judge.py", JUDGE + logger + "    return [0] * len(answer)")

@@ -50,6 +50,7 @@ class FunctionSpec:
     kwargs: dict[str, Any] | None = None
     name: str | None = None
     in_memory: InMemory | None = None  # If it was given as an object, for which `path` then stands.
+    per_group: bool | None = None  # Of a reward.
 
 
 @dataclass(frozen=True)

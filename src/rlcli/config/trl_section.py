@@ -28,6 +28,8 @@ class RewardConfig(PathAlone):
     """The name in logs. Unset: the function's own."""
     kwargs: dict[str, Any] | None = None
     """Arguments for a factory or class that makes the reward, or further arguments for the reward itself."""
+    per_group: bool | None = None
+    """Call it once for each group, as soon as that is sampled. It must keep no state between calls."""
 
 
 class FactoryConfig(PathAlone):

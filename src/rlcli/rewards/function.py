@@ -1,5 +1,6 @@
 """A reward as it lives in a worker: made from its entry in the config, and called as TRL calls it."""
 
+import asyncio
 import inspect
 import json
 import math
@@ -41,6 +42,8 @@ class Reward:
     takes_text: bool = False  # It gets strings although the prompts are chats.
     probe_scores: tuple[float, ...] = ()
     context_length: int | None = None  # The most tokens that a reward model reads.
+    is_built_in: bool = False  # It treats each group alone, so its scores do not depend on what else is in a call.
+    per_group: bool = False  # The user has asked for a call for each group.
 
     def asks_for(self, argument: str) -> bool:
         return argument not in self.settled and (self.takes_any or argument in (*self.required, *self.optional))
@@ -72,7 +75,9 @@ class RewardFunction:
             name = entry.name or entry.path.rstrip("/").rpartition("/")[2]
             self._function = model = RewardModel(entry, spec.trust_remote_code, with_weights)
             arguments = "prompts", "completions"
-            self._reward = Reward(index, name, arguments, is_model=True, context_length=model.context_length)
+            self._reward = Reward(
+                index, name, arguments, is_model=True, is_built_in=True, context_length=model.context_length
+            )
         else:
             self._reward, self._function = _load_function(entry, index)
 
@@ -122,6 +127,24 @@ class RewardFunction:
         arguments = {name: with_pillow_images(values) for name, values in call.arguments.items()}
         return then(self._function(**arguments | loggers), finish)
 
+    def score_each(self, calls: list[Call]) -> Any:
+        """An `Answer` for each call, or a coroutine that gives them. The calls of an async reward run side by side."""
+        answers = list(map(self.score, calls))
+        return _all_of(answers, calls) if any(map(inspect.iscoroutine, answers)) else answers
+
+
+async def _all_of(answers: list[Any], calls: list[Call]) -> list[Any]:
+    async def finish(answer: Any, call: Call) -> Any:
+        seed_libraries(call.seed)  # Only now does the reward's code begin.
+        return await answer if inspect.iscoroutine(answer) else answer
+
+    tasks = [asyncio.create_task(finish(*pair)) for pair in zip(answers, calls, strict=True)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
 
 def with_pillow_images(values: Any) -> Any:
     """As `datasets` would give them. An argument without any stays the same list, whose order is checked later."""
@@ -148,6 +171,8 @@ def _load_function(entry: FunctionSpec, index: int) -> tuple[Reward, Callable[..
             f"`{entry.key}`: cannot make a reward of `{entry.path}`. Check its `kwargs`.\n{user_traceback(error)}"
         ) from None
     by_name = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    # A wrapper may copy the name and module of a built-in reward, but not its globals.
+    is_built_in = getattr(function, "__globals__", {}).get("__name__", "").startswith("rlcli.rewards.")
     reward = Reward(
         index,
         name=entry.name or _name_of(function, named),
@@ -156,6 +181,8 @@ def _load_function(entry: FunctionSpec, index: int) -> tuple[Reward, Callable[..
         settled=tuple(function.keywords) if isinstance(function, partial) else (),
         takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
         takes_environments=_takes_environments(function),
+        is_built_in=is_built_in,
+        per_group=bool(entry.per_group) and not is_built_in,
     )
     return reward, function
 

@@ -115,12 +115,13 @@ class _Hearing:
 
 def _hearings(transcripts: list[Transcript], group_ids: Sequence[Any]) -> list[_Hearing]:
     """Each transcript's hearing. A judge favours some positions, so the order within one is random."""
-    chance = random.Random(random.getrandbits(64))  # The global generator is seeded for each call of a reward.
+    seed = random.getrandbits(64)  # The global generator is seeded for each call of a reward.
     groups: dict[Any, list[Transcript]] = {}
     for group, transcript in zip(group_ids, transcripts, strict=True):
         groups.setdefault(group, []).append(transcript)
     hearings = {}
     for group, members in groups.items():
+        chance = random.Random(f"{seed} {members}")  # Which other groups are in the call depends on timing.
         distinct = list(dict.fromkeys(members))
         chance.shuffle(distinct)
         ids = {transcript: "".join(chance.choices(string.ascii_lowercase, k=ID_LETTERS)) for transcript in distinct}

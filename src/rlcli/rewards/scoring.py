@@ -7,7 +7,8 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -37,6 +38,8 @@ _FAILURE_OF_A_SERVICE = re.compile(
     r"|(?i:too many requests|rate.limit|(status|http|error)( code)?:? (40[13]|429|50[0234])\b)",
     re.MULTILINE,
 )
+
+Answers = dict[int, Answer]  # One for each group, by the `id` of its object.
 
 
 def make_call(reward: Reward, groups: Sequence[Group], total_steps: int) -> Call:
@@ -98,20 +101,29 @@ class RewardWorker(Worker):
         return source
 
     async def answer(self, call: Call, timeout: float) -> Answer | CallFailed:
-        index = call.reward.index
+        answer: Answer | CallFailed = await self._request(call.reward.index, "score", call, timeout)
+        return answer
+
+    async def answer_each(self, calls: list[Call], timeout: float) -> list[Answer] | CallFailed:
+        answers: list[Answer] | CallFailed = await self._request(calls[0].reward.index, "score_each", calls, timeout)
+        return answers
+
+    async def _request(self, index: int, method: str, argument: object, timeout: float) -> Any:
         if not self._sessions[index].is_open:
             await self.load(index)
         try:
-            answer: Answer = await self._sessions[index].call("score", call, timeout)
+            return await self._sessions[index].call(method, argument, timeout)
         except UserError as error:
             raise UserError(f"`{self._spec.functions[index].key}`: {error}") from None
         except CallFailed as failure:
             return failure
-        return answer
 
 
 class Scorer:
-    """Each worker gets one call a step for each reward, with its share of the step's groups."""
+    """Each worker has a share of the step's groups, which a reward gets in one call once all have been played.
+
+    A reward that treats each group alone need not wait for that, and gets them as they end.
+    """
 
     def __init__(
         self, spec: RewardsSpec, rewards: Sequence[Reward], loop: EventLoop, groups_per_step: int, total_steps: int
@@ -134,46 +146,86 @@ class Scorer:
         await asyncio.gather(*(worker.close() for worker in self._workers))
 
     def calls(self, groups: Sequence[Group]) -> Iterator[slice]:
-        """Which of these groups go to the rewards together."""
+        """The shares of these groups."""
         starts = [
             index for index, group in enumerate(groups) if index == 0 or group.number % self._groups_per_call == 0
         ]
         return itertools.starmap(slice, itertools.pairwise([*starts, len(groups)]))
 
-    async def score(self, groups: Sequence[Group], playing: Sequence[Awaitable[None]]) -> None:
-        """Fill in the rewards of one call's groups, once they have been played.
+    async def score(self, groups: Sequence[Group], playing: Sequence[asyncio.Task[None]]) -> None:
+        """Fill in the rewards of one share's groups, each of which one of these tasks is playing.
 
-        A worker takes its calls in the order in which they were announced here, so that a reward which keeps state
+        A worker takes its shares in the order in which they were announced here, so that a reward which keeps state
         sees the same order in every run.
         """
         worker = self._workers[groups[0].number // self._groups_per_call % len(self._workers)]
         async with worker.turn:
+            early, seconds = await self._score_early(worker, groups, playing)
             await asyncio.gather(*playing)
             started = time.perf_counter()
             for reward in self.rewards:
-                await self._score_with(worker, reward, [group for group in groups if not group.is_scored])
+                await self._score_with(worker, reward, groups, early.get(reward.index))
         for group in groups:
             for episode in group.episodes:
                 # A checkpoint may have an environment's rewards here too, which `NamedRewards` adds again.
                 episode.rewards = {reward.name: episode.rewards[reward.name] for reward in self.rewards}
                 episode.total_reward = weighted_total(episode, group.task.weights_or(self._spec.weights))
-            group.seconds["time/rewards"] = time.perf_counter() - started
+            group.seconds["time/rewards"] = seconds + time.perf_counter() - started
             group.is_scored = True
 
-    async def _score_with(self, worker: RewardWorker, reward: Reward, groups: Sequence[Group]) -> None:
-        for episode in (episode for group in groups for episode in group.episodes):
+    async def _score_early(
+        self, worker: RewardWorker, groups: Sequence[Group], playing: Sequence[asyncio.Task[None]]
+    ) -> tuple[dict[int, Answers], float]:
+        """The answers of the rewards that treat each group alone, by the reward's index, and the seconds they took.
+
+        Whenever the worker is free, it gets all groups that have ended meanwhile. Which those are depends on timing,
+        so a failure here decides nothing: that reward is left out, and then gets the whole share like any other.
+        """
+        early: dict[int, Answers] = {reward.index: {} for reward in self.rewards if _treats_alone(reward, groups)}
+        seconds = 0.0
+        async for ended in _as_they_end(groups, playing):
+            if len(ended) == len(groups):  # There is nothing to get ahead of.
+                return {}, seconds
+            started = time.perf_counter()
+            for reward in self.rewards:
+                if reward.index in early and (listing := _to_score(reward, ended)):
+                    answers = await self._ask(worker, reward, listing)
+                    if isinstance(answers, CallFailed):
+                        del early[reward.index]
+                    else:
+                        early[reward.index].update(answers)
+            seconds += time.perf_counter() - started
+        return early, seconds
+
+    async def _score_with(
+        self, worker: RewardWorker, reward: Reward, groups: Sequence[Group], early: Answers | None
+    ) -> None:
+        for episode in (episode for group in groups if not group.is_scored for episode in group.episodes):
             episode.rewards[reward.name] = None  # For the datasets that do not list it.
             if reward.takes_environments:
                 episode.rewards[reward.name] = (episode.own_rewards or {}).get(reward.name)
-        listing = [group for group in groups if group.task.is_scored_by(reward.index)]
-        listing = [group for group in listing if not all(episode.error for episode in group.episodes)]
-        if listing and not reward.takes_environments:
+        listing = _to_score(reward, groups)
+        if early:
+            _record(early, reward, listing)
+        elif listing:
             await self._apply(worker, reward, listing)
+
+    async def _ask(self, worker: RewardWorker, reward: Reward, groups: Sequence[Group]) -> Answers | CallFailed:
+        if reward.per_group:
+            calls = [make_call(reward, [group], self._total_steps) for group in groups]
+            answers = await worker.answer_each(calls, self._spec.timeout)
+        else:
+            call = make_call(reward, groups, self._total_steps)
+            if reward.is_built_in:  # Its seed must not depend on which group happens to come first.
+                call = replace(call, seed=self._spec.seed + reward.index)
+            answer = await worker.answer(call, self._spec.timeout)
+            answers = answer if isinstance(answer, CallFailed) else list(_by_group(answer, reward, groups))
+        return answers if isinstance(answers, CallFailed) else dict(zip(map(id, groups), answers, strict=True))
 
     async def _apply(self, worker: RewardWorker, reward: Reward, groups: Sequence[Group]) -> bool:
         """Returns whether the reward worked."""
-        answer = await worker.answer(make_call(reward, groups, self._total_steps), self._spec.timeout)
-        if isinstance(answer, Answer):
+        answer = await self._ask(worker, reward, groups)
+        if not isinstance(answer, CallFailed):
             _record(answer, reward, groups)
             return True
         if len(groups) == 1:
@@ -193,7 +245,7 @@ class Scorer:
                 "Fix it, or set `rewards.on_error: skip` to go on without such scores."
             )
         self._warn(f"The reward `{reward.name}` failed and was skipped", f"On {origin}: {_explained(failure)}")
-        _record(Answer([None] * len(group.episodes)), reward, [group])
+        _record({id(group): Answer([None] * len(group.episodes))}, reward, [group])
 
     def _warn(self, event: str, details: str) -> None:
         self._failures[event] += 1
@@ -201,12 +253,49 @@ class Scorer:
             log.warning(f"{event}{f' (the {count}th time)' if count > 1 else ''}.\n{details}")
 
 
-def _record(answer: Answer, reward: Reward, groups: Sequence[Group]) -> None:
-    for number, episode in enumerate(episode for group in groups for episode in group.episodes):
-        # A reward may rely on whole groups, so it has seen the episodes that failed too.
-        episode.rewards[reward.name] = None if episode.error else answer.scores[number]
-        episode.extra |= {column: values[number] for column, values in answer.extra.items()}
+def _treats_alone(reward: Reward, groups: Sequence[Group]) -> bool:
+    """A column named `group_id` may have the judge compare the completions of several prompts."""
+    may_join_groups = any("group_id" in group.task.columns for group in groups)
+    return reward.per_group or (reward.is_built_in and not may_join_groups)
+
+
+async def _as_they_end(groups: Sequence[Group], playing: Sequence[asyncio.Task[None]]) -> AsyncIterator[list[Group]]:
+    """Each time, all groups that have ended since the last."""
+    places = {task: place for place, task in enumerate(playing)}
+    done: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+    for task in playing:
+        task.add_done_callback(done.put_nowait)
+    while places:
+        tasks = [await done.get()]
+        tasks += [done.get_nowait() for _ in range(done.qsize())]
+        await asyncio.gather(*tasks)  # This raises if one has failed.
+        yield [groups[place] for place in sorted(map(places.pop, tasks))]
+
+
+def _to_score(reward: Reward, groups: Sequence[Group]) -> list[Group]:
+    if reward.takes_environments:
+        return []
+    listing = [group for group in groups if not group.is_scored and group.task.is_scored_by(reward.index)]
+    return [group for group in listing if not all(episode.error for episode in group.episodes)]
+
+
+def _by_group(answer: Answer, reward: Reward, groups: Sequence[Group]) -> Iterator[Answer]:
+    """A built-in reward logs a value for each completion. What another logs counts for all groups of the call."""
+    for start, end in itertools.pairwise(itertools.accumulate((len(group.episodes) for group in groups), initial=0)):
+        observations = answer.observations
+        if reward.is_built_in:
+            observations = {name: values[start:end] for name, values in observations.items()}
+        extra = {column: values[start:end] for column, values in answer.extra.items()}
+        yield Answer(answer.scores[start:end], observations, extra)
+
+
+def _record(answers: Answers, reward: Reward, groups: Sequence[Group]) -> None:
     for group in groups:
+        answer = answers[id(group)]
+        for number, episode in enumerate(group.episodes):
+            # A reward may rely on whole groups, so it has seen the episodes that failed too.
+            episode.rewards[reward.name] = None if episode.error else answer.scores[number]
+            episode.extra |= {column: values[number] for column, values in answer.extra.items()}
         for name, values in answer.observations.items():
             group.observations.setdefault(name, []).extend(values)
 
