@@ -6,13 +6,14 @@ import sys
 import pytest
 import torch
 
-from rlcli.commands.selftest import checks, numerics, runs
+from rlcli.commands.selftest import checks, numerics, runs, sampling
 from rlcli.commands.selftest.checks import CHECKS, Check, Machine, run_check
 from rlcli.commands.selftest.project import CheckFailed, Project
 from rlcli.models import kernels
 from rlcli.models.policy import Policy
 from rlcli.planning.plan import parse_gpus
 from rlcli.training.optimizer import Optimizer
+from tests.support.recorders import AS_ON_A_GPU, TapeRecorder
 from tests.support.runs import run_command
 from tests.support.vllm import EXECUTABLE, IS_INSTALLED
 
@@ -79,6 +80,15 @@ def test_a_run_that_does_not_learn_fails(project, monkeypatch):
 
 def test_the_check_for_two_gpus_passes_on_two_cpu_processes(project):
     assert "in two; the reward went from" in runs.check_fsdp(project)
+
+
+def test_the_check_of_graphs_passes_on_replayed_steps_and_fails_on_stale_ones(project, monkeypatch):
+    monkeypatch.setattr(sampling, "GPU_PACE", AS_ON_A_GPU)
+    monkeypatch.setattr(sampling, "LENGTH", 8)
+    assert "qlora: " in sampling.check_graphs(project)
+    monkeypatch.setattr(TapeRecorder, "record", lambda _, step: step().clone)
+    with pytest.raises(CheckFailed, match="a replay differed"):
+        sampling.check_graphs(project)
 
 
 def test_more_memory_than_was_planned_fails(project, monkeypatch):

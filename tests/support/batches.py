@@ -46,8 +46,9 @@ def make_learner(config, hardware=CPU, world=None, policy=None):
     return learner
 
 
-def make_sampler(policy, config, decoder, budget=None):
-    return BatchSampler(policy, resolve.sampling_spec(config), decoder, resolve.model_spec(config).sharding, budget)
+def make_sampler(policy, config, decoder, budget=None, pace=None):
+    sharding = resolve.model_spec(config).sharding
+    return BatchSampler(policy, resolve.sampling_spec(config), decoder, sharding, budget, pace)
 
 
 def requests_for(prompt, count, seed, **options):

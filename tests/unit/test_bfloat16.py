@@ -8,13 +8,13 @@ from rlcli.data.renderer import CompletionDecoder
 from rlcli.models import onednn
 from rlcli.models.hardware import Hardware
 from rlcli.models.kernels import LayerOptions
-from rlcli.sampling.builtin.runners import SharedPromptRunner, _LayerCache
+from rlcli.sampling.builtin.cache import Cache, LayerCache, Part, Seating, StepMixer
+from rlcli.sampling.builtin.sizes import Sizes
 from tests.support.batches import (
     LORA,
     make_batch,
     make_config,
     make_learner,
-    make_policy,
     make_sampler,
     perturb,
     requests_for,
@@ -66,16 +66,19 @@ def test_an_environment_and_an_agent_give_the_update_of_a_plain_replay(project, 
     check_episodes_in_bfloat16(project, tiny_model)
 
 
-def test_the_built_in_sampler_does_not_round_attention_scores(tiny_model):
+def test_the_built_in_sampler_does_not_round_attention_scores():
     """With a large bias on all keys, as Qwen2 has, bfloat16 scores would lose the differences between the keys."""
-    runner = SharedPromptRunner(make_policy(make_config(tiny_model()), BFLOAT16), [requests_for([1] * 9, 1, 0)], 1)
     torch.manual_seed(0)
     query, keys, values = (torch.randn(1, 2, length, 16).bfloat16() for length in (1, 10, 10))
     query[..., 0], keys[..., 0] = 40, 300
     own = [torch.empty(1, 2, 1, 16, dtype=torch.bfloat16) for _ in range(2)]
-    runner._caches[None], runner._length = _LayerCache(keys[:, :, :9], values[:, :, :9], *own), 1
+    sizes, first = Sizes(1, 1, 1, 4, 5, 1), torch.tensor([0])
+    cache = Cache(sizes, BFLOAT16.device)
+    prefix, prompt = (Part(keys[:, :, span], values[:, :, span]) for span in (slice(4), slice(4, 9)))
+    cache.layers[None] = LayerCache(prefix, prompt, Part(*own))
+    mixer = StepMixer(cache, sizes, Seating(1, first, first), prompt_lengths=torch.tensor([9]), places=first)
     with BFLOAT16.autocast():
-        output = runner.attend(None, query[:, :, 0], keys[:, :, 9], values[:, :, 9], LayerOptions(0.3))
+        output = mixer.attend(None, query[:, :, 0], keys[:, :, 9], values[:, :, 9], LayerOptions(0.3))
 
     expected = (query.double() @ keys.double().mT * 0.3).softmax(-1) @ values.double()
     assert relative_error(output, expected[:, :, 0]) < 0.01

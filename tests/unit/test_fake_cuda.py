@@ -73,6 +73,15 @@ def test_no_tensor_is_on_the_wrong_device_or_of_the_wrong_type(on_fake_cuda, arc
     assert min(peaks.values()) > 0
 
 
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_the_sampler_seldom_waits_for_the_device_and_launches_little_itself(on_fake_cuda, architecture):
+    trl = {"num_generations": 8, "max_completion_length": 200, "top_p": 0.9, "repetition_penalty": 1.1}
+    counts = on_fake_cuda(tiny(architecture), {"trl": trl}, lengths=list(range(50, 200, 10)))
+    assert "error" not in counts, counts["error"]
+    assert 1 / 16 <= counts["syncs"] < 0.2
+    assert counts["launches"] < counts["kernels"] / 4
+
+
 def test_a_planted_cpu_tensor_is_found(on_fake_cuda):
     error = on_fake_cuda(tiny("llama"), {}, is_sabotaged=True)["error"]
     assert "Expected all tensors to be on the same device" in error

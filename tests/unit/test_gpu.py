@@ -1,20 +1,25 @@
 """What only a real GPU can show: the self-test, the kernels on every architecture, and the commands."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from rlcli.commands.selftest.checks import CHECKS, Machine, run_check
 from rlcli.data.renderer import CompletionDecoder
+from rlcli.models.anatomy import fused_experts
 from rlcli.models.hardware import Hardware
 from rlcli.models.kernels import sdpa_kernel
 from rlcli.models.recurrence import tree_scan
 from rlcli.planning.plan import visible_gpus
+from rlcli.sampling.builtin.decoding import GPU_PACE
 from rlcli.sampling.vllm.command import which_vllm
 from tests.support.batches import (
     LORA,
     make_batch,
     make_config,
     make_learner,
+    make_policy,
     make_sampler,
     requests_for,
     weight_change,
@@ -60,6 +65,22 @@ def test_the_update_and_the_samples_are_those_of_a_cpu(name, dtype, tiny_model):
     expected, _ = weight_change(make_learner(config), make_batch(REWARDS, config))
     change, _ = weight_change(learner, make_batch(REWARDS, config))
     assert relative_error(change.cpu(), expected) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_cuda_graphs_draw_the_bits_of_eager_steps(name, published_model, monkeypatch):
+    monkeypatch.setattr("rlcli.sampling.builtin.sizes.MAX_COMPLETIONS_AT_ONCE", 12)
+    config = make_config(published_model(name), {"max_completion_length": 40, "top_p": 0.95}, **LORA)
+    policy = make_policy(config, Hardware(torch.device("cuda", 0), torch.bfloat16))
+    decoder = CompletionDecoder(make_tokenizer(), end_ids=range(10), stops=[])
+    replaying = make_sampler(policy, config, decoder)
+    eager = make_sampler(policy, config, decoder, pace=replace(GPU_PACE, recorder=None))
+    requests = [request for seed in range(6) for request in requests_for([*range(100, 170), 40 + seed], 5, seed)]
+
+    assert replaying.sample(requests) == eager.sample(requests)
+    # On some GPUs the kernel for experts waits for the device, and then the eager step must take over.
+    if not (fused_experts(policy.causal_lm) and "synchroniz" in (replaying.graphs.failure or "")):
+        assert (replaying.graphs.failure, replaying.graphs.replays > 40) == (None, True)
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])

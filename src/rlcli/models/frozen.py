@@ -1,4 +1,7 @@
-"""Copies of the policy's linear layers that sample faster: the adapter is merged in, and they need no gradient."""
+"""The policy as the built-in sampler runs it: without FSDP's hooks, and with copies of its linear layers.
+
+The copies are faster, since the adapter is merged in and they need no gradient.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +12,8 @@ import torch
 from peft.tuners import lora
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from rlcli.models.head import Head
 from rlcli.models.lora import ADAPTER
@@ -52,6 +57,24 @@ def frozen_for_sampling(policy: Policy) -> Iterator[Head]:
     finally:
         for parent, name, layer in places:
             setattr(parent, name, layer)
+
+
+@contextmanager
+def without_fsdp_hooks(policy: Policy) -> Iterator[None]:
+    """With all weights gathered, the hooks only make FSDP's streams wait for ours, which would fail a CUDA graph."""
+    units = [module for module in policy.modules() if isinstance(module, FSDPModule)]
+    tables = [hooks for unit in units for hooks in (unit._forward_pre_hooks, unit._forward_hooks)]
+    copies = [dict(hooks) for hooks in tables]
+    try:
+        for hooks in tables:
+            for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), FSDPState)]:
+                del hooks[key]
+        yield
+    finally:
+        for hooks, before in zip(tables, copies, strict=True):
+            in_order = before | hooks
+            hooks.clear()
+            hooks.update(in_order)
 
 
 def _plain_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from rlcli.planning import memory
 from rlcli.planning.plan import DoesNotFit, Gpu, Rows, as_sum, gigabytes
 from rlcli.planning.workload import Workload
-from rlcli.sampling.builtin import sampler
+from rlcli.sampling.builtin import sizes
 
 # The rest of a GPU is left for the allocator's fragments.
 USABLE_SHARE = 0.97
@@ -90,15 +90,23 @@ def too_large(subject: str, parts: dict[str, int], gpu: Gpu) -> DoesNotFit:
 def wave_bytes(work: Workload, groups: int) -> int:
     """What the built-in sampler needs to generate so many groups at once."""
     # A model with stock attention copies its prompt's cache for every completion.
-    prompts = groups if work.model.shares_prompts else groups * work.group_size
+    group_size = work.group_size if work.model.shares_prompts else 1
     completions = groups * work.group_size
-    return sampler.wave_bytes(
-        work.model.shape, work.width, prompts * work.prompt_length, completions, work.completion_length
+    cache = sizes.Sizes(
+        completions=completions,
+        prompts=completions // group_size,
+        group_size=group_size,
+        prefix_length=0,
+        prompt_length=sizes.aligned(work.prompt_length),
+        completion_length=sizes.aligned(work.completion_length),
     )
+    return sizes.wave_bytes(work.model.shape, work.width, cache)
 
 
 def choose_wave(work: Workload, room: int) -> int:
-    """The built-in sampler's budget: the bytes for as many groups as fit, and for at least one."""
-    most = sampler.MAX_COMPLETIONS_AT_ONCE // work.group_size if work.model.shares_prompts else 1
-    groups = bisect_right(range(1, most + 1), COMFORTABLE_SHARE * room, key=lambda count: wave_bytes(work, count))
-    return wave_bytes(work, max(groups, 1))
+    """The built-in sampler's budget: as much of the room as it can use, and the bytes of at least one group."""
+    least = wave_bytes(work, groups=1)
+    if not work.model.shares_prompts:
+        return least
+    most = wave_bytes(work, math.ceil(sizes.MAX_COMPLETIONS_AT_ONCE / work.group_size)) * (1 + sizes.SPARE_SHARE)
+    return max(least, int(min(most, COMFORTABLE_SHARE * room)))

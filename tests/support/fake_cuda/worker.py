@@ -1,11 +1,10 @@
-"""Takes one case a line as JSON, and answers each with a line: the peaks of memory, or the error."""
+"""Takes one case a line as JSON, and answers each with a line: the peaks of memory, counts, or the error."""
 
 import gc
 import json
 import sys
 import traceback
 from contextlib import nullcontext
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -19,6 +18,7 @@ from rlcli.models.attention import IMPLEMENTATION
 from rlcli.models.lora import add_adapter
 from rlcli.models.policy import Policy
 from rlcli.models.row_mixer import Kernels
+from rlcli.sampling.builtin.decoding import Pace
 from rlcli.training.optimizer import Optimizer
 from rlcli.types import Batch, Group, Task
 from tests.support.batches import (
@@ -26,11 +26,10 @@ from tests.support.batches import (
     make_config,
     make_episode,
     make_learner,
-    make_sampler,
     minibatches_of,
-    requests_for,
 )
 from tests.support.fake_cuda.mode import FakeGpu, fake_cuda
+from tests.support.fake_cuda.sampling import count_sampling, sample
 
 DEVICE = torch.device("cuda", 0)
 
@@ -86,12 +85,19 @@ def run(model, keys, prompt_length):
         update_peak, allocations.peak = allocations.peak, allocations.held
 
         # The sampler sets its cache aside for the longest completions, so a few tokens show its peak.
-        decoder = SimpleNamespace(has_ended=lambda ids: len(ids) == 2, stop_reason=lambda _: "stop")
-        groups = [
-            requests_for([2] * prompt_length, config.trl.num_generations, n) for n in range(config.prompts_per_step)
-        ]
-        make_sampler(policy, config, decoder, budget=2**40).sample([request for group in groups for request in group])
+        lengths = [2] * config.trl.num_generations * config.prompts_per_step
+        sample(policy, config, prompt_length, lengths, Pace(tokens_per_read=2, has_fixed_shapes=True))
         return {"update": update_peak, "sampling": allocations.peak}
+
+
+def sampler_counts(model, keys, prompt_length, lengths, budget=None):
+    """See `count_sampling`."""
+    config = make_config(**keys)
+    hardware, model = FakeGpu(DEVICE, torch.bfloat16), skeleton(model, config)
+    with fake_cuda():
+        put_on_device(model, hardware.dtype)
+        policy = Policy(model, hardware, Kernels(kernels.available_kernels(hardware, allow_flash=True)[0]))
+        return count_sampling(policy, config, prompt_length, lengths, budget)
 
 
 def with_a_cpu_tensor_in_the_loss(ratio=loss.policy_ratio):
@@ -104,7 +110,7 @@ if __name__ == "__main__":
         case = json.loads(line)
         try:
             with with_a_cpu_tensor_in_the_loss() if case.pop("is_sabotaged", False) else nullcontext():
-                answer = run(**case)
+                answer = sampler_counts(**case) if "lengths" in case else run(**case)
         except Exception:
             answer = {"error": traceback.format_exc()}
         print(json.dumps(answer), flush=True)

@@ -88,6 +88,7 @@ CHECKS = {
     "bfloat16": Check("rlcli.commands.selftest.numerics:check_bfloat16", ("a GPU with bfloat16, or a CPU",)),
     "training": Check("rlcli.commands.selftest.runs:check_training"),
     "qlora": Check("rlcli.commands.selftest.runs:check_qlora", ("bitsandbytes",)),
+    "cuda-graphs": Check("rlcli.commands.selftest.sampling:check_graphs", ("a GPU",)),
     "memory": Check("rlcli.commands.selftest.runs:check_memory", ("a GPU",)),
     "fsdp": Check("rlcli.commands.selftest.runs:check_fsdp", ("two GPUs",)),
     "vllm-adapter": Check("rlcli.commands.selftest.runs:check_vllm_adapter", ("vLLM (see --vllm)",)),

@@ -1,203 +1,204 @@
 """Run the model one token at a time for many completions, computing each prompt once."""
 
 import inspect
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
-from rlcli.models.attention import Convolve, Scan
-from rlcli.models.kernels import LayerOptions, soft_cap, softmax_with_sinks
 from rlcli.models.policy import Policy
-from rlcli.models.row_mixer import RowMixer
-from rlcli.models.rows import Row, Segment, Tokens, build_row
+from rlcli.models.rows import Tokens
 from rlcli.models.vision import AXES
+from rlcli.sampling.builtin.cache import Cache, Seating, StepMixer
+from rlcli.sampling.builtin.graphs import Graphs
+from rlcli.sampling.builtin.prefill import Prefilled, prefill, prompts_row
+from rlcli.sampling.builtin.sizes import PREFILL_TOKENS, Sizes
+from rlcli.sampling.builtin.tensors import close_gaps, upload, with_rows
 from rlcli.sampling.protocol import Request
+from rlcli.types import Likeliest
 
-SharedPrompt = list[Request]  # Requests that have the same prompt.
+
+@dataclass(eq=False)
+class Draft:
+    """A completion in the making."""
+
+    request: Request
+    limit: int
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    likeliest: list[Likeliest] = field(default_factory=list)
+
+
+SharedPrompt = list[Draft]  # Drafts that have the same prompt.
 
 
 class ModelRunner(Protocol):
-    """Each method that returns a tensor gives one hidden state per unfinished completion."""
+    """Each running completion has a slot. They are numbered from 0, without gaps."""
 
-    def prefill(self) -> Tensor: ...
+    slots: int
 
-    def keep(self, rows: list[int]) -> None:
-        """Go on with these rows only, in this order."""
+    def admit(self) -> list[tuple[Draft, Tensor]]:
+        """Give the next free slots to waiting drafts. Each comes with the hidden state at its prompt's end."""
 
-    def step(self, ids: Tensor) -> Tensor: ...
+    def keep(self, slots: list[int]) -> None:
+        """Go on with these only, in this order."""
+
+    def step(self, ids: Tensor) -> Tensor:
+        """One hidden state for each running completion."""
 
 
 @dataclass
-class _LayerCache:
-    """Axes: P prompts, N completions, H key-value heads, L prompt tokens, T completion tokens, D head size."""
-
-    prompt_keys_PHLD: Tensor
-    prompt_values_PHLD: Tensor
-    keys_NHTD: Tensor
-    values_NHTD: Tensor
-
-
-def _prompts_row(policy: Policy, wave: Sequence[SharedPrompt]) -> tuple[Row, Tokens]:
-    prompts = [alike[0].prompt for alike in wave]
-    row = build_row([Segment(prompt.ids, [], prompt.images) for prompt in prompts], policy.hardware.device)
-    return row, policy.tokens_of(row)
-
-
-def _next_positions(tokens: Tokens, places: Tensor) -> Tensor:
-    """The rotary positions after these places. An image may take up fewer positions than tokens."""
-    return 1 + (tokens.positions[places] if tokens.axes is None else tokens.axes[places].amax(-1))
-
-
-class _Prefill(RowMixer):
-    """Runs a row of prompts, and keeps what each layer needs to go on from their ends."""
-
-    def __init__(self, policy: Policy, row: Row, tokens: Tokens) -> None:
-        assert policy.kernels
-        super().__init__(row, tokens, policy.kernels)
-        self._lengths = row.sequences.query_lengths
-        self.keys_and_values: dict[nn.Module, list[Tensor]] = {}
-        self.states: list[Tensor] = []  # Of a hybrid's convolutions and scans, in the order of their calls.
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        self.keys_and_values[layer] = [self._by_prompt(states).transpose(1, 2).contiguous() for states in (key, value)]
-        return super().attend(layer, query, key, value, options)
-
-    def convolve(self, convolve: Convolve, inputs: Tensor, reach: int) -> Tensor:
-        self.states.append(torch.stack([pad(own, (0, 0, reach, 0))[-reach:] for own in inputs.split(self._lengths)]))
-        return super().convolve(convolve, inputs, reach)
-
-    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
-        by_prompt = zip(*(values[None].split(self._lengths, dim=1) for values in inputs), strict=True)
-        outputs, states = zip(*(scan(own, None) for own in by_prompt), strict=True)
-        self.states.append(torch.cat(states))
-        return torch.cat(outputs, dim=1)[0]
-
-    def _by_prompt(self, states: Tensor) -> Tensor:
-        """Padded on the left, so that a window ends at the same place for all prompts."""
-        return pad_sequence(list(states.split(self._lengths)), batch_first=True, padding_side="left")
+class _Slot:
+    prompt: Prefilled
+    last_place: int  # A completion that has reached its limit stays here until the host has seen that.
+    place: int = 0  # Of the token that it reads next, within the completion.
 
 
 class SharedPromptRunner:
-    """The completions of a prompt all read one copy of its keys and values. It is the `Mixer` of its own steps."""
+    """Continuous batching: waiting completions join as others end, in the order in which they were given."""
 
-    def __init__(self, policy: Policy, wave: Sequence[SharedPrompt], max_tokens: int) -> None:
+    def __init__(
+        self, policy: Policy, wave: Sequence[SharedPrompt], capacity: Sizes, graphs: Graphs, has_fixed_shapes: bool
+    ) -> None:
+        self.slots = capacity.completions
         self._policy = policy
-        self._wave = wave
-        self._max_tokens = max_tokens
-        self._group_size = max(map(len, wave))
-        self._caches: dict[nn.Module, _LayerCache] = {}
-        self._states: deque[Tensor] = deque()  # Each recurrent layer takes its state from the front, and adds the new.
-        self._length = 0
-        device = policy.hardware.device
-        self._prompt_lengths = torch.tensor([len(alike[0].prompt.ids) for alike in wave], device=device)
-        slots = [p * self._group_size + n for p, alike in enumerate(wave) for n in range(len(alike))]
-        self._slot_of = torch.tensor(slots, device=device)
-        self._prompt_of = self._slot_of // self._group_size
-        self._masks: dict[tuple[int | None, int | None], Tensor] = {}  # By window and chunk, for the current token.
+        self._capacity = capacity
+        self._graphs = graphs
+        self._has_fixed_shapes = has_fixed_shapes
+        self._device = policy.hardware.device
+        self._cache = Cache(capacity, self._device)
 
-    def prefill(self) -> Tensor:
-        row, tokens = _prompts_row(self._policy, self._wave)
-        mixer, last_places = _Prefill(self._policy, row, tokens), self._prompt_lengths.cumsum(0) - 1
-        hidden = self._policy.hidden_states(tokens, mixer)
-        for layer, of_prompts in mixer.keys_and_values.items():
-            own = [s.new_empty(len(self._prompt_of), s.shape[1], self._max_tokens, s.shape[3]) for s in of_prompts]
-            self._caches[layer] = _LayerCache(*of_prompts, *own)
-        self._states.extend(state[self._prompt_of] for state in mixer.states)
-        self._first_axes = None if tokens.axes is None else _next_positions(tokens, last_places)
-        self._is_long = None if tokens.is_long is None else tokens.is_long[last_places]
-        return hidden[last_places][self._prompt_of]
+        self._waiting = deque(wave)
+        self._ready: deque[tuple[Prefilled, SharedPrompt]] = deque()  # Prefilled, and waiting for slots.
+        self._prompts: list[Prefilled] = []  # In the order of the cache.
+        self._running: list[_Slot] = []
+        self._has_axes = False
 
-    def keep(self, rows: list[int]) -> None:
-        self._prompt_of, self._slot_of = self._prompt_of[rows], self._slot_of[rows]
-        for _ in range(len(self._states)):
-            self._states.append(self._states.popleft()[rows])
-        moves = [(new, old) for new, old in enumerate(rows) if new != old]
-        if moves and self._length:
-            new, old = torch.tensor(moves, device=self._prompt_of.device).unbind(1)
-            for cache in self._caches.values():
-                for states in (cache.keys_NHTD, cache.values_NHTD):
-                    states[new, :, : self._length] = states[old, :, : self._length]
+        # The device's copy of `_running`, which `_lay_out` writes. None for sizes means that it is out of date.
+        self._table = torch.zeros(5, capacity.completions, dtype=torch.long, device=self._device)
+        self._slot_of_seat = torch.zeros(capacity.prompts * capacity.group_size, dtype=torch.long, device=self._device)
+        self._sizes: Sizes | None = None
+
+    def admit(self) -> list[tuple[Draft, Tensor]]:
+        joined: list[tuple[Draft, Tensor]] = []
+        while free := self.slots - len(self._running):
+            if not self._ready:
+                self._prefill_for(free)
+            if not self._ready:
+                break
+            prompt, drafts = self._ready.popleft()
+            now, later = drafts[:free], drafts[free:]
+            self._cache.start(slice(len(self._running), len(self._running) + len(now)), prompt.states)
+            self._running += [_Slot(prompt, last_place=max(draft.limit - 2, 0)) for draft in now]
+            joined += [(draft, prompt.hidden) for draft in now]
+            if later:
+                self._ready.appendleft((prompt, later))
+            else:
+                prompt.states = []
+            self._sizes = None
+        return joined
+
+    def _prefill_for(self, free: int) -> None:
+        """As many prompts as it takes to fill the free slots, if the cache and one row have room for them."""
+        groups: list[SharedPrompt] = []
+        tokens = 0
+        while self._waiting and free > 0 and len(self._prompts) + len(groups) < self._capacity.prompts:
+            tokens += len(self._waiting[0][0].request.prompt.ids)
+            if groups and tokens > PREFILL_TOKENS:
+                break
+            groups.append(self._waiting.popleft())
+            free -= len(groups[-1])
+        if groups:
+            inputs = [drafts[0].request.prompt for drafts in groups]
+            prompts = prefill(self._policy, inputs, self._cache, first_place=len(self._prompts))
+            self._prompts += prompts
+            self._ready.extend(zip(prompts, groups, strict=True))
+            self._has_axes |= prompts[0].has_axes
+
+    def keep(self, slots: list[int]) -> None:
+        self._running = [self._running[slot] for slot in slots]
+        needed = {slot.prompt for slot in self._running} | {prompt for prompt, _ in self._ready}
+        prompts = close_gaps([prompt in needed for prompt in self._prompts])
+        self._prompts = [self._prompts[place] for place in prompts]
+        self._cache.keep(slots, prompts)
+        self._sizes = None
 
     def step(self, ids: Tensor) -> Tensor:
-        tokens = Tokens(ids, self._prompt_lengths[self._prompt_of] + self._length)
-        if self._first_axes is not None:
-            tokens = replace(tokens, axes=(self._first_axes[self._prompt_of, None] + self._length).expand(-1, AXES))
-        if self._is_long is not None:
-            tokens = replace(tokens, is_long=self._is_long[self._prompt_of])
-        self._length += 1
-        self._masks = {}
-        return self._policy.hidden_states(tokens, self)
+        self._sizes = self._sizes or self._lay_out()
+        sizes = self._sizes._replace(completion_length=1 + max(slot.place for slot in self._running))
+        if self._has_fixed_shapes:
+            sizes = sizes.in_buckets(self._capacity)
+        self._cache.clear_up_to(sizes.completion_length)
 
-    def convolve(self, convolve: Convolve, inputs: Tensor, reach: int) -> Tensor:
-        recent = torch.cat([self._states.popleft(), inputs[:, None]], dim=1)
-        self._states.append(recent[:, 1:])
-        return convolve(recent)[:, -1]
+        key = "model", sizes, self._has_axes
+        forward = partial(self._forward, sizes, self._has_axes)
+        hidden = self._graphs.run(key, forward, with_rows(ids, sizes.completions), rehearsal=self._rehearsal)
 
-    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
-        output, state = scan([values[:, None] for values in inputs], self._states.popleft())
-        self._states.append(state)
-        return output[:, 0]
+        places, last_places = self._table[:2]
+        places.add_(1).clamp_(max=last_places)
+        for slot in self._running:
+            slot.place = min(slot.place + 1, slot.last_place)
+        return hidden[: len(ids)]
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        """One softmax over the prompt's keys and the completion's own. R is query heads per key head."""
-        cache, rows, length = self._caches[layer], len(query), self._length
-        cache.keys_NHTD[:rows, :, length - 1] = key
-        cache.values_NHTD[:rows, :, length - 1] = value
-        query_NHRD = query.unflatten(1, (key.shape[1], -1))
-
-        prompt_scores = self._times_own_prompt(query_NHRD, cache.prompt_keys_PHLD.mT, _float32_product)
-        own_scores = _float32_product(query_NHRD, cache.keys_NHTD[:rows, :, :length].mT)
-        scores = soft_cap(torch.cat([prompt_scores, own_scores], dim=-1) * options.scale, options.softcap)
-        scores += self._mask(options, scores.shape[-1])
-
-        weights = softmax_with_sinks(scores, options.sinks).to(value.dtype)
-        from_prompt = self._times_own_prompt(weights[..., :-length], cache.prompt_values_PHLD, torch.matmul)
-        return (from_prompt + weights[..., -length:] @ cache.values_NHTD[:rows, :, :length]).flatten(1, 2)
-
-    def _mask(self, options: LayerOptions, keys: int) -> Tensor:
-        if (options.window, options.chunk) not in self._masks:
-            reach_N = self._prompt_lengths[self._prompt_of] + self._length
-            if options.chunk:
-                reach_N = (reach_N - 1) % options.chunk + 1
-            distance = torch.arange(keys - 1, -1, -1, device=reach_N.device)
-            is_seen = distance < reach_N.clamp(max=options.window or keys)[:, None, None, None]
-            self._masks[options.window, options.chunk] = torch.where(is_seen, 0.0, -torch.inf)
-        return self._masks[options.window, options.chunk]
-
-    def _times_own_prompt(
-        self, left_NHRX: Tensor, right_PHXY: Tensor, times: Callable[[Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """Lay out the completions by prompt, so that one product serves a whole group without copying its prompt."""
-        prompts, repeats = len(right_PHXY), left_NHRX.shape[2]
-        slots = left_NHRX.new_zeros(prompts * self._group_size, *left_NHRX.shape[1:]).index_copy_(
-            0, self._slot_of, left_NHRX
+    def _lay_out(self) -> Sizes:
+        """Tell the device which completion is where. A free slot reads one token of its own, and nobody its result."""
+        sizes = self._capacity._replace(
+            completions=len(self._running),
+            prompts=len(self._prompts),
+            group_size=max(Counter(slot.prompt for slot in self._running).values()),
+            prompt_length=max(prompt.length for prompt in self._prompts) - self._capacity.prefix_length,
         )
-        grouped_PHGRX = slots.unflatten(0, (prompts, -1)).transpose(1, 2)
-        product_PHGRY: Tensor = times(grouped_PHGRX.flatten(2, 3), right_PHXY).unflatten(2, (-1, repeats))
-        return product_PHGRY.transpose(1, 2).flatten(0, 1).index_select(0, self._slot_of)
+        if self._has_fixed_shapes:
+            if self._waiting or self._ready:  # The slots will be full again at once, so no other graph would pay.
+                sizes = sizes._replace(completions=self._capacity.completions, prompts=self._capacity.prompts)
+            sizes = sizes.in_buckets(self._capacity)
 
+        table, slot_of_seat = np.zeros(self._table.shape, np.int64), np.zeros(self._slot_of_seat.shape, np.int64)
+        next_seats = {prompt: place * sizes.group_size for place, prompt in enumerate(self._prompts)}
+        for number, slot in enumerate(self._running):
+            prompt, seat = slot.prompt, next_seats[slot.prompt]
+            next_seats[prompt] += 1
+            table[:, number] = slot.place, slot.last_place, prompt.length, prompt.next_position, seat
+            slot_of_seat[seat] = number
+        self._table.copy_(upload(table, self._device))
+        self._slot_of_seat.copy_(upload(slot_of_seat, self._device))
+        return sizes
 
-def _float32_product(left: Tensor, right: Tensor) -> Tensor:
-    """Attention scores as a flash kernel has them. Qwen2's reach thousands, where bfloat16 has steps of 8 or more."""
-    with torch.autocast(left.device.type, enabled=False):
-        if left.is_cuda and left.dtype != torch.float32:  # This needs no float32 copy of the cache.
-            product = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32)
-            return product.view(*left.shape[:-1], -1)
-        return left.float() @ right.float()
+    def _forward(self, sizes: Sizes, has_axes: bool, ids: Tensor) -> Tensor:
+        """A graph repeats this, so it may read no attribute that changes during the wave, but only tensors."""
+        places, _, prompt_lengths, first_positions, seat_of_slot = self._table[:, : sizes.completions]
+        is_long = axes = None
+        if (longest_short_input := self._policy.longest_short_input) is not None:
+            is_long = prompt_lengths >= longest_short_input
+        if has_axes:
+            axes = (first_positions + places)[:, None].expand(-1, AXES)
+        seating = Seating(sizes.prompts, self._slot_of_seat[: sizes.prompts * sizes.group_size], seat_of_slot)
+        mixer = StepMixer(self._cache, sizes, seating, prompt_lengths, places)
+        return self._policy.hidden_states(Tokens(ids, prompt_lengths + places, is_long, axes), mixer)
+
+    @contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """A step that is run twice writes the same keys twice, but would advance a recurrent state twice."""
+        self._cache.is_rehearsal.fill_(True)
+        try:
+            yield
+        finally:
+            self._cache.is_rehearsal.fill_(False)
 
 
 class StockRunner:
     """For models that keep their own attention or state: one prompt, whose cache is copied per completion."""
 
-    def __init__(self, policy: Policy, requests: SharedPrompt) -> None:
+    def __init__(self, policy: Policy, drafts: SharedPrompt) -> None:
+        self.slots = len(drafts)
         self._policy = policy
-        self._requests = requests
+        self._waiting = drafts
         self._backbone = policy.decoder
         self._accepted = inspect.signature(self._backbone.forward).parameters
         # The name differs between models and between versions of transformers.
@@ -205,17 +206,20 @@ class StockRunner:
         self._cache: Any = None
         self._position = 0
 
-    def prefill(self) -> Tensor:
-        _, tokens = _prompts_row(self._policy, [self._requests])
+    def admit(self) -> list[tuple[Draft, Tensor]]:
+        drafts, self._waiting = self._waiting, []
+        if not drafts:
+            return []
+        tokens = self._policy.tokens_of(prompts_row(self._policy, [drafts[0].request.prompt]))
         output = self._policy.run_decoder(tokens, None, use_cache=True)
         self._cache = getattr(output, self._cache_name)
-        self._position = int(_next_positions(tokens, torch.tensor(-1)))
-        self.keep([0] * len(self._requests))
-        hidden: Tensor = output.last_hidden_state[:, -1]
-        return hidden.expand(len(self._requests), -1)
+        self._position = len(tokens.ids) if tokens.axes is None else 1 + int(tokens.axes[-1].amax())
+        self.keep([0] * len(drafts))
+        return [(draft, output.last_hidden_state[0, -1]) for draft in drafts]
 
-    def keep(self, rows: list[int]) -> None:
-        self._cache.reorder_cache(torch.tensor(rows, device=self._policy.hardware.device))
+    def keep(self, slots: list[int]) -> None:
+        if slots:
+            self._cache.reorder_cache(upload(np.array(slots), self._policy.hardware.device))
 
     def step(self, ids: Tensor) -> Tensor:
         inputs = {"input_ids": ids[:, None], "use_cache": True, self._cache_name: self._cache}

@@ -16,27 +16,30 @@ import torch
 from rlcli.config.specs import SamplingSpec, ShardingSpec
 from rlcli.data.renderer import CompletionDecoder
 from rlcli.models.anatomy import placeholder_ids
-from rlcli.models.frozen import frozen_for_sampling
+from rlcli.models.frozen import frozen_for_sampling, without_fsdp_hooks
 from rlcli.models.hardware import naming_lack_of_memory
 from rlcli.models.head import Head
 from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
 from rlcli.parallel.sharding import gathered
+from rlcli.sampling.builtin.decoding import CPU_PACE, GPU_PACE, Decoding, Pace
 from rlcli.sampling.builtin.drawing import TokenDrawer
-from rlcli.sampling.builtin.runners import ModelRunner, SharedPrompt, SharedPromptRunner, StockRunner
+from rlcli.sampling.builtin.graphs import Graphs
+from rlcli.sampling.builtin.runners import Draft, ModelRunner, SharedPrompt, SharedPromptRunner, StockRunner
+from rlcli.sampling.builtin.sizes import Sizes, aligned, fitted, prefix_length
 from rlcli.sampling.protocol import Request
 from rlcli.system import interrupts
 from rlcli.system.errors import RunError
 from rlcli.system.event_loop import EventLoop
+from rlcli.system.heap import release_freed_memory
 from rlcli.system.seeds import Purpose, derive_seed
-from rlcli.types import Completion, Likeliest, Metrics
+from rlcli.types import Completion, Metrics
 
 Waiting = tuple[Request, asyncio.Future[Completion]]
 
-MAX_COMPLETIONS_AT_ONCE = 256
 SHARE_OF_CPU_MEMORY = 0.2
-BYTES_PER_LOGIT = 24  # Logits, log-probs, probabilities and their running sum in float64.
+WORTH_A_WAVE = 1.5  # Short prompts get a cache of their own if it has so many times the slots.
 LESS_MEMORY = "Lower `trl.max_completion_length` or `trl.num_generations`, or sample with vLLM on another GPU"
 
 
@@ -84,26 +87,27 @@ class BuiltinSampler:
                 future.set_result(completion)
 
 
-def wave_bytes(shape: Shape, width: int, prompt_tokens: int, completions: int, completion_length: int) -> int:
-    """The memory that it takes to generate so many completions at once, which is called a wave."""
-    cache = (prompt_tokens + completions * completion_length) * shape.cache_per_token * width
-    cache += completions * shape.state * 4
-    prefill = prompt_tokens * (3 * shape.intermediate * width + 4 * shape.hidden * 4)
-    decoding = completions * shape.vocabulary * BYTES_PER_LOGIT
-    return cache + max(prefill, decoding)
-
-
 class BatchSampler:
     def __init__(
-        self, policy: Policy, spec: SamplingSpec, decoder: CompletionDecoder, sharding: ShardingSpec, budget: int | None
+        self,
+        policy: Policy,
+        spec: SamplingSpec,
+        decoder: CompletionDecoder,
+        sharding: ShardingSpec,
+        budget: int | None,
+        pace: Pace | None = None,
     ) -> None:
-        """`budget` is the memory that the plan gives a wave on a GPU."""
+        """`budget` is the memory that the plan gives a wave on a GPU. `pace` is the device's own unless given."""
         self._policy = policy
         self._shape = Shape.of(policy.causal_lm.config)
         self._spec = spec
         self._decoder = decoder
         self._sharding = sharding
         self._budget = budget or SHARE_OF_CPU_MEMORY * policy.hardware.memory_bytes
+        self._pace = pace or (GPU_PACE if policy.hardware.device.type == "cuda" else CPU_PACE)
+        if not policy.shares_prompts:  # Its own cache grows with each token.
+            self._pace = Pace(self._pace.tokens_per_read)
+        self.graphs = Graphs(self._pace.recorder)
 
     def sample(self, requests: Sequence[Request], version: int = 0) -> list[Completion]:
         """Neighbouring requests of one group with the same prompt share its computation."""
@@ -117,6 +121,9 @@ class BatchSampler:
                     ours = self._sample_here(prompts[world.rank :: world.size], version)
             except (interrupts.Interrupted, RunError) as stop:
                 ours = stop
+        # Or the cache and the merged layers would stay resident during the update.
+        if self._policy.hardware.device.type == "cpu":
+            release_freed_memory()
 
         by_rank = []
         for theirs in world.gather(ours):
@@ -130,7 +137,7 @@ class BatchSampler:
             done for number, alike in enumerate(prompts) for done in islice(by_rank[number % world.size], len(alike))
         ]
 
-    def _sample_here(self, prompts: list[SharedPrompt], version: int) -> list[Completion]:
+    def _sample_here(self, prompts: list[list[Request]], version: int) -> list[Completion]:
         hardware = self._policy.hardware
         # Float32 products are already as fast as they get here, through the frozen layers.
         products = fast_products(hardware, self._shape.hidden) if hardware.dtype == torch.bfloat16 else nullcontext()
@@ -139,13 +146,11 @@ class BatchSampler:
             products,
             hardware.autocast(keeps_casts=True),
             naming_lack_of_memory("sampling", LESS_MEMORY),
+            without_fsdp_hooks(self._policy),
             frozen_for_sampling(self._policy) as head,
         ):
-            first = self._in_waves(prompts, head, version)
+            first = self._generate(prompts, head, version)
             return self._continued([request for alike in prompts for request in alike], first, head, version)
-
-    def _in_waves(self, prompts: list[SharedPrompt], head: Head, version: int) -> list[Completion]:
-        return [completion for wave in self._waves(prompts) for completion in self._generate(wave, head, version)]
 
     def _limit(self, request: Request) -> int:
         """Under LongRoPE a short rollout stops where it becomes long, since all its keys then change."""
@@ -166,72 +171,59 @@ class BatchSampler:
                     replace(request, prompt=request.prompt.followed_by(done.ids), seed=seed, max_tokens=left)
                 ]
         completions = list(first)
-        for place, rest in zip(rests, self._in_waves(list(rests.values()), head, version), strict=True):
+        for place, rest in zip(rests, self._generate(list(rests.values()), head, version), strict=True):
             ids = self._decoder.up_to_end(first[place].ids + rest.ids)
             logprobs = [*(first[place].logprobs or []), *(rest.logprobs or [])][: len(ids)]
             likeliest = [*(first[place].likeliest or []), *(rest.likeliest or [])][: len(ids)] or None
             completions[place] = Completion(ids, logprobs, self._decoder.stop_reason(ids), version, None, likeliest)
         return completions
 
-    def _generate(self, wave: list[SharedPrompt], head: Head, version: int) -> list[Completion]:
+    def _generate(self, prompts: list[list[Request]], head: Head, version: int) -> list[Completion]:
         policy, decoder = self._policy, self._decoder
-        requests = [request for alike in wave for request in alike]
-        limits = list(map(self._limit, requests))
-        runner: ModelRunner = (
-            SharedPromptRunner(policy, wave, max(limits)) if policy.shares_prompts else StockRunner(policy, wave[0])
-        )
-        drawer = TokenDrawer(requests, self._spec, policy.hardware.device, placeholder_ids(policy.causal_lm.config))
-        active = list(range(len(requests)))
-        ids: list[list[int]] = [[] for _ in active]
-        logprobs: list[list[float]] = [[] for _ in active]
-        likeliest: list[list[Likeliest]] = [[] for _ in active]
-
-        hidden = runner.prefill()
-        for position in range(max(limits)):
-            logits = head.logits(hidden)
-            for index, token, logprob in zip(active, *drawer.draw(logits, active, position), strict=True):
-                ids[index].append(token)
-                logprobs[index].append(logprob)
-            if self._spec.likeliest:
-                for index, tokens in zip(active, drawer.likeliest(logits), strict=True):
-                    likeliest[index].append(tokens)
-            del logits  # Or two positions' logits would be held at once.
-            kept = _close_gaps([position + 1 < limits[index] and not decoder.has_ended(ids[index]) for index in active])
-            if not kept:
-                break
-            if len(kept) < len(active):
-                runner.keep(kept)
-                active = [active[row] for row in kept]
-            hidden = runner.step(torch.tensor([ids[index][-1] for index in active], device=hidden.device))
-
+        groups = [[Draft(request, self._limit(request)) for request in alike] for alike in prompts]
+        banned = placeholder_ids(policy.causal_lm.config)
+        for runner in self._runners(groups):
+            drawer = TokenDrawer(self._spec, runner.slots, self._shape.vocabulary, policy.hardware.device, banned)
+            with self.graphs.for_one_wave():
+                Decoding(runner, drawer, head, decoder, self._pace, self.graphs).run()
+            del runner  # Or two caches would be held at once.
         return [
-            Completion(tokens, values, decoder.stop_reason(tokens), version, likeliest=others or None)
-            for tokens, values, others in zip(ids, logprobs, likeliest, strict=True)
+            Completion(
+                draft.ids, draft.logprobs, decoder.stop_reason(draft.ids), version, None, draft.likeliest or None
+            )
+            for drafts in groups
+            for draft in drafts
         ]
 
-    def _waves(self, prompts: list[SharedPrompt]) -> Iterator[list[SharedPrompt]]:
-        """As many prompts at a time as the cache has room for."""
-        wave: list[SharedPrompt] = []
-        for alike in prompts:
-            if wave and not self._fits([*wave, alike]):
-                yield wave
-                wave = []
-            wave.append(alike)
-        if wave:
-            yield wave
-
-    def _fits(self, wave: list[SharedPrompt]) -> bool:
+    def _runners(self, groups: list[SharedPrompt]) -> Iterator[ModelRunner]:
         if not self._policy.shares_prompts:
-            return False
-        completions = sum(map(len, wave))
-        prompt_tokens = len(wave) * max(len(alike[0].prompt.ids) for alike in wave)
-        width, length = self._policy.hardware.dtype.itemsize, self._spec.max_completion_length
-        size = wave_bytes(self._shape, width, prompt_tokens, completions, length)
-        return completions <= MAX_COMPLETIONS_AT_ONCE and size <= self._budget
+            yield from (StockRunner(self._policy, drafts) for drafts in groups)
+            return
+        # In this order, prompts that begin alike are prefilled together.
+        for wave in self._waves(sorted(groups, key=lambda drafts: drafts[0].request.prompt.ids)):
+            yield SharedPromptRunner(self._policy, wave, self._capacity(wave), self.graphs, self._pace.has_fixed_shapes)
 
+    def _waves(self, groups: list[SharedPrompt]) -> list[list[SharedPrompt]]:
+        """Usually one. But each prompt gets the room of the longest, and a few long ones must not crowd out others."""
+        if not groups:
+            return []
+        lengths = [len(drafts[0].request.prompt.ids) for drafts in groups]
+        half = max(lengths) / 2
+        long = [drafts for drafts, length in zip(groups, lengths, strict=True) if length > half]
+        short = [drafts for drafts, length in zip(groups, lengths, strict=True) if length <= half]
+        if short and self._capacity(short).completions >= WORTH_A_WAVE * self._capacity(groups).completions:
+            return [long, *self._waves(short)]
+        return [groups]
 
-def _close_gaps(goes_on: list[bool]) -> list[int]:
-    """The rows that go on, with the last ones moved into the gaps so that the others' caches stay put."""
-    count = sum(goes_on)
-    spare = (row for row in range(count, len(goes_on)) if goes_on[row])
-    return [row if goes_on[row] else next(spare) for row in range(count)]
+    def _capacity(self, wave: list[SharedPrompt]) -> Sizes:
+        prompts = [drafts[0].request.prompt for drafts in wave]
+        prefix = prefix_length(prompts, self._policy.longest_short_input)
+        whole = Sizes(
+            completions=sum(map(len, wave)),
+            prompts=len(wave),
+            group_size=max(map(len, wave)),
+            prefix_length=prefix,
+            prompt_length=aligned(max(len(prompt.ids) for prompt in prompts) - prefix),
+            completion_length=aligned(max(draft.limit for drafts in wave for draft in drafts)),
+        )
+        return fitted(whole, self._shape, self._policy.hardware.dtype.itemsize, self._budget)
