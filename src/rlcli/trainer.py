@@ -3,6 +3,8 @@
 The sampler, which is vLLM or the model itself, generates text. The stream hands it prompts and has its answers scored.
 The learner owns the weights. A warm start is the same loop, on a stream of examples.
 
+A checkpoint is written in the background while the next steps run, and only one at a time.
+
 With several processes only the first runs this file, as `parallel/world.py` explains.
 """
 
@@ -56,9 +58,11 @@ class Trainer:
                 if self.reporter.has_stalled:
                     break
                 self.train_step()
+                if not self.checkpointer.is_writing:
+                    self._finish_checkpoint()  # So a failed write stops the run at the end of a step.
                 is_overdue = self.schedule.is_save_overdue(time.monotonic() - self._saved_at)
                 if is_overdue or self.schedule.saves_after(self.steps_done):
-                    self.save()
+                    self._begin_checkpoint()
             self._finish()
         except interrupts.StopAtOnce:
             raise
@@ -68,18 +72,23 @@ class Trainer:
             if isinstance(error, Exception):
                 self.claim.check()  # If the folder went away in the middle of a write, that is the cause to show.
             raise
+        finally:
+            self.checkpointer.abandon()  # Only a second Ctrl-C leaves one unfinished.
 
     def _finish(self) -> None:
+        self._finish_checkpoint()
         has_stopped_early = self.steps_done < self.schedule.steps
         # RL goes on from a warm start's last checkpoint, so that one is written whatever `save_strategy` says.
         if self.credit.is_supervised or (has_stopped_early and self.schedule.save_interval):
             self.save()
         if self.reporter.keeps_best:
             self.evaluate()
+            self._finish_checkpoint()
             self._go_back_to(self.reporter.best_checkpoint())
         self.claim.check()
         files = self.exporter.save()  # Before the last evaluation if possible, whose failure must not cost the model.
         self.evaluate()
+        self._finish_checkpoint()
         self.claim.check()
         files += self.reporter.finish()
         self.exporter.push_to_hub(files)
@@ -117,6 +126,8 @@ class Trainer:
             self.steps_done, self._updates_done = step, self.learner.optimizer.updates_begun
 
             # 5. Report, to the console, the logs and any trackers. The step is finished even if that fails.
+            if self.schedule.saves_after(step):
+                self.checkpointer.wait()  # Its save has to anyway, and this way the step's time includes the wait.
             self.claim.check()
             self.reporter.step(step, batch, learning, seconds=time.perf_counter() - started)
 
@@ -128,7 +139,7 @@ class Trainer:
             self.claim.check()
             self.reporter.evaluation(self.steps_done, batch)
         if self.reporter.is_best(self.steps_done):
-            self.save()
+            self._begin_checkpoint()
 
     def _go_back_to(self, best: Path | None) -> None:
         if best and not self.reporter.is_best(self.steps_done):
@@ -138,14 +149,39 @@ class Trainer:
             self.checkpointer.load_weights(checkpoint)
 
     def save(self) -> Path:
+        """Returns once the checkpoint is on the disk."""
         self.claim.check()
         return self._save_in(self.checkpointer.output.folder)
 
     def _save_in(self, folder: Path) -> Path:
+        path = self._begin_checkpoint_in(folder)
+        self.checkpointer.finish()
+        self.checkpointer.prune(folder, self.reporter.wanted_checkpoints())
+        return path
+
+    def _begin_checkpoint(self) -> None:
+        self.claim.check()
+        self._begin_checkpoint_in(self.checkpointer.output.folder)
+        if not self.checkpointer.is_unfinished:  # It was there already, but another may have ceased to be the best.
+            self._prune()
+
+    def _begin_checkpoint_in(self, folder: Path) -> Path:
+        self._finish_checkpoint()
         stream, controls = self.stream.state(self.steps_done), self.learner.controls
-        path = self.checkpointer.save(folder, self.steps_done, stream, controls, self.reporter.wanted_checkpoints())
+        path = self.checkpointer.begin(folder, self.steps_done, stream, controls)
         self._saved_at = time.monotonic()
         return path
+
+    def _finish_checkpoint(self) -> None:
+        """Earlier checkpoints are pruned only once the new one is whole."""
+        if self.checkpointer.is_unfinished:
+            with interrupts.deferred():
+                self.checkpointer.finish()
+                self._prune()
+
+    def _prune(self) -> None:
+        self.claim.check()
+        self.checkpointer.prune(self.checkpointer.output.folder, self.reporter.wanted_checkpoints())
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.sampler.make_room()
@@ -155,6 +191,10 @@ class Trainer:
         self.steps_done = checkpoint.step
 
     def _save_last_finished_step(self) -> None:
+        try:
+            self._finish_checkpoint()
+        except Exception as error:  # What stopped the run is the error to show.
+            log.warning(first_line(error))
         if self.steps_done == 0 or self._has_gone_back:
             return
         not_saved = f"Step {self.steps_done} could not be saved"
@@ -166,7 +206,7 @@ class Trainer:
             return
         try:
             path = self._save_in(self.claim.safe_folder())
-        except Exception as error:  # What stopped the run is the error to show.
+        except Exception as error:
             log.warning(f"{not_saved}. {first_line(error)}.")
             return
         flags = "--resume"

@@ -1,5 +1,7 @@
 """`rlcli train --num-processes`, as a user runs it."""
 
+import os
+import re
 import signal
 
 import psutil
@@ -86,6 +88,23 @@ def test_an_error_on_another_rank_is_shown_once_and_stops_all(project, monkeypat
     assert result.returncode == 1
     assert result.stderr.startswith("error: Process 1 failed.")
     assert result.stderr.count("Traceback") == result.stderr.count("ValueError: only on the second rank") == 1
+
+
+def test_a_full_disk_on_another_rank_stops_the_run_and_leaves_no_checkpoint(project, monkeypatch):
+    project.write(
+        "hook/sitecustomize.py",
+        "import sys\n"
+        "def fail(event, arguments):\n"
+        "    if event == 'open' and str(arguments[0]).endswith('__1_0.distcp'):\n"
+        "        raise OSError(28, 'No space left on device')\n"
+        "sys.addaudithook(fail)\n",
+    )
+    monkeypatch.setenv("PYTHONPATH", str(project.folder / "hook"), prepend=os.pathsep)
+    flags = as_flags(SHARDED | {"max_steps": 9999, "save_first_step": True, "save_steps": 9999})
+    result = run_command("train", project.config_path, "--num-processes", 2, *flags, timeout=180)
+    assert result.returncode == 1
+    assert re.match(r"error: Cannot write .*checkpoint-1: .*No space left.*free some space", result.stderr)
+    assert not list(project.output.glob("*checkpoint*"))
 
 
 def test_a_killed_rank_is_named_and_stops_all(project):

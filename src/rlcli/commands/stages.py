@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from rich.console import Console
 
@@ -87,11 +88,21 @@ class Stages:
         if not schedule.steps:  # The warm start has the run's trackers.
             report = replace(report, use_tensorboard=False, wandb=None)
         display = Display(self.console, schedule.steps, is_warm_start)
-        reporter = Reporter(output.folder, display, report, schedule, self.on_step, is_warm_start)
         text = run.renderer.tokenizer, run.decoder.end_ids
         exporter = Exporter(output, run.model, self.parts.engine.policy, *text, run.model_config)
         origins = report.settings, tasks.fingerprint, run.started_at, self.input_fingerprints
-        return reporter, Checkpointer(output, stage.tensors, exporter, *origins, is_warm_start)
+        checkpointer = Checkpointer(output, stage.tensors, exporter, *origins, is_warm_start)
+        on_step = self.on_step
+        if on_step and exporter.policy.policy.world.size == 1:  # With more, it only passes rows to the launcher.
+            on_step = partial(_call_with_checkpoints_written, on_step, checkpointer)
+        reporter = Reporter(output.folder, display, report, schedule, on_step, is_warm_start, checkpointer.wait)
+        return reporter, checkpointer
+
+
+def _call_with_checkpoints_written(on_step: OnStep, checkpointer: Checkpointer, row: dict[str, Any]) -> None:
+    """The user's function may go on to use an earlier step's checkpoint."""
+    checkpointer.wait()
+    on_step(row)
 
 
 def _evaluate_warm_start(evaluator: Evaluator, steps: int, steps_done: int) -> Batch:

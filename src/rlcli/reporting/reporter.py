@@ -1,7 +1,7 @@
 """Sends each event of a run to the output folder, the console and the trackers."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -46,6 +46,7 @@ class Reporter:
         schedule: Schedule,
         on_step: OnStep | None = None,
         is_warm_start: bool = False,
+        wait_for_checkpoint: Callable[[], None] = lambda: None,
     ) -> None:
         self._folder = folder
         self._display = display
@@ -53,6 +54,7 @@ class Reporter:
         self._schedule = schedule
         self._on_step = on_step
         self._is_warm_start = is_warm_start
+        self._wait_for_checkpoint = wait_for_checkpoint
         self._evaluations: dict[int, Batch] = {}  # Of the first step, the best and the latest, for the summary.
 
     @contextmanager
@@ -96,6 +98,7 @@ class Reporter:
         row = {"step": step, **metrics}
         if self._spec.best:
             key_of(self._spec.best.metric, row)  # A name from `log_metric` can be checked only now.
+            self._wait_for_checkpoint()  # An earlier evaluation can stay the best only if its checkpoint is there.
         append_rows(self._folder / EVALUATIONS, [row])
         self._trackers.log("eval", row)
         self._display.evaluation(step, metrics)
@@ -160,6 +163,7 @@ class Reporter:
 
     def _warn_of(self, findings: list[Finding]) -> None:
         for finding in findings:
+            self._wait_for_checkpoint()  # It may be the last good one.
             sentence, command = way_on(finding, self._folder, self._spec)
             log.warning(f"Step {finding.first_step}: {finding.message}\n{sentence}\n  {command}".rstrip())
 

@@ -14,6 +14,8 @@ from rlcli.storage.ownership import set_aside, set_aside_together
 STATE_FILE = "state.json"
 BLOCK_BYTES = 2**24
 
+Checksums = dict[str, int]  # By the name of the file.
+
 
 def numbered(folder: Path) -> list[tuple[int, Path]]:
     """The checkpoints in a run's folder with their steps, oldest first."""
@@ -80,7 +82,7 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path.rename(draft_of(path)), ignore_errors=True)
 
 
-def _is_listed(file: Path, checksums: dict[str, int]) -> bool:
+def _is_listed(file: Path, checksums: Checksums) -> bool:
     if file.name not in checksums or file.is_symlink() or not file.is_file():
         return False
     # Small files are the ones that people edit, and reading the large ones would hold up training.

@@ -2,25 +2,23 @@
 
 import json
 import logging
-import os
-import shutil
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent import futures
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from safetensors import SafetensorError
-
 from rlcli.config.specs import OutputSpec
 from rlcli.reporting.logs import WARM_START, writing_to
-from rlcli.storage.checkpoint_folders import STATE_FILE, crc32, draft_of, is_own, numbered, prune
+from rlcli.storage.checkpoint_draft import Draft
+from rlcli.storage.checkpoint_folders import STATE_FILE, Checksums, crc32, is_own, numbered, prune
 from rlcli.storage.export import Exporter
-from rlcli.storage.ownership import apply_umask, set_aside
 from rlcli.storage.stored_groups import from_format_1
 from rlcli.system import interrupts
-from rlcli.system.errors import RunError, UserError, first_line
+from rlcli.system.background import in_background
+from rlcli.system.errors import UserError, first_line
 from rlcli.types import Controls
 
 log = logging.getLogger(__name__)
@@ -63,13 +61,15 @@ class Checkpoint:
 
 
 class Tensors(Protocol):
-    def save(self, folder: Path, with_optimizer: bool) -> str | None: ...
+    def save(self, folder: Path, with_optimizer: bool) -> futures.Future[Checksums]: ...
 
     def load(self, folder: Path, stored_format: int, with_optimizer: bool) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpointer:
+    """A checkpoint is written in the background, from `begin` on. `finish` must come before the next one begins."""
+
     output: OutputSpec
     tensors: Tensors
     exporter: Exporter
@@ -78,16 +78,15 @@ class Checkpointer:
     started_at: datetime
     input_fingerprints: dict[str, str]
     is_warm_start: bool = False
+    _draft: Draft | None = field(default=None, init=False)
+    _writing: futures.Future[None] | None = field(default=None, init=False)
 
-    def save(
-        self, folder: Path, step: int, stream: dict[str, Any], controls: Controls, protected: Collection[Path]
-    ) -> Path:
-        """The checkpoint is written under a hidden name, and renamed once all of it is on the disk."""
+    def begin(self, folder: Path, step: int, stream: dict[str, Any], controls: Controls) -> Path:
+        """Returns where the checkpoint will be, as soon as the weights may change again."""
+        assert not self.is_unfinished
         path, started_at = folder / f"checkpoint-{step}", self.started_at.isoformat()
         if is_own(path, started_at):
-            self._prune(folder, protected)  # Another one may have ceased to be the best.
             return path
-        draft = draft_of(path)
         progress = {
             "step": step,
             "data_position": stream["position"],
@@ -105,26 +104,43 @@ class Checkpointer:
             "is_entropy_low": controls.is_entropy_low,
         }
         with interrupts.deferred():
-            try:
-                shutil.rmtree(draft, ignore_errors=True)  # An attempt that failed may have left it.
-                draft.mkdir()
-                if failure := self.tensors.save(draft, with_optimizer=not self.output.save_only_model):
-                    raise OSError(failure)
+            draft = Draft(path)
+            with draft.begun() as hidden:
                 if self.exporter.has_adapter:  # So that peft and `lora_model_dir` can load the checkpoint too.
-                    self.exporter.save_adapter(draft)
-                (draft / LOOP_FILE).write_text(json.dumps(loop, default=str))
-                _publish(draft, path, progress)
-            except (OSError, SafetensorError) as error:
-                free = shutil.disk_usage(folder).free
-                shutil.rmtree(draft, ignore_errors=True)
-                raise RunError(
-                    f"Cannot write {path}: {first_line(error)}. The disk had {free / 1e6:,.0f} MB left. Earlier "
-                    "checkpoints are untouched: free some space, then run the same command with --resume."
-                ) from None
-            self._prune(folder, protected)
+                    self.exporter.save_adapter(hidden)
+                (hidden / LOOP_FILE).write_text(json.dumps(loop, default=str))
+                tensor_files = self.tensors.save(hidden, with_optimizer=not self.output.save_only_model)
+            state = {"format": FORMAT, "progress": progress}
+            self._draft, self._writing = draft, in_background(partial(draft.publish, tensor_files, state))
         return path
 
-    def _prune(self, folder: Path, protected: Collection[Path]) -> None:
+    @property
+    def is_unfinished(self) -> bool:
+        return self._writing is not None
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def wait(self) -> None:
+        """Until nothing is being written. A failure is left for `finish` to raise."""
+        if self._writing:
+            futures.wait([self._writing])
+
+    def finish(self) -> None:
+        """Until the checkpoint has its name. Raises if it could not be written."""
+        with interrupts.deferred():
+            self.wait()
+            writing, self._draft, self._writing = self._writing, None, None
+            if writing:
+                writing.result()
+
+    def abandon(self) -> None:
+        """A checkpoint whose tensors are still being written never gets its name."""
+        if self._draft:
+            self._draft.is_abandoned = True
+
+    def prune(self, folder: Path, protected: Collection[Path]) -> None:
         with interrupts.deferred(), writing_to(folder):
             prune(folder, self.started_at.isoformat(), self.output.save_total_limit, protected)
 
@@ -135,30 +151,8 @@ class Checkpointer:
         self.tensors.load(checkpoint.path, checkpoint.format, checkpoint.has_state_of(self.settings["optimizer"]))
 
 
-def _publish(draft: Path, path: Path, progress: dict[str, Any]) -> None:
-    checksums = _checksums(draft, sorted(file.name for file in draft.iterdir()))
-    state = {"format": FORMAT, "progress": progress, "checksums": checksums}
-    (draft / STATE_FILE).write_text(json.dumps(state, indent=2), encoding="utf-8")
-    apply_umask(draft)
-    # The logs are flushed too, as a checkpoint must not get ahead of them.
-    for written in [*draft.iterdir(), draft, *filter(Path.is_file, draft.parent.glob("*.jsonl"))]:
-        _flush(written)
-    if os.path.lexists(path):
-        set_aside(path)
-    draft.rename(path)
-    _flush(path.parent)
-
-
-def _flush(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
-
-
-def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    with ThreadPoolExecutor(8) as threads:
+def _checksums(folder: Path, names: list[str]) -> Checksums:
+    with futures.ThreadPoolExecutor(8) as threads:
         return dict(zip(names, threads.map(crc32, [folder / name for name in names]), strict=True))
 
 

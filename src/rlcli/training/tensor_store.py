@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor
 from rlcli.models.anatomy import name_in_whole_model, towers
 from rlcli.models.lora import STORED_PREFIX
 from rlcli.models.policy import Policy
-from rlcli.system.errors import UserError, first_line
+from rlcli.storage.checkpoint_folders import Checksums
+from rlcli.system.errors import UserError
 from rlcli.training.learner import Learner
+from rlcli.training.tensor_writer import TensorWriter
 
 PUBLISHED_NAMES_FORMAT = 3
 
@@ -29,21 +32,17 @@ class TensorStore:
         self._snapshots = learner.snapshots if learner else {}
         self._policy = policy
         self._world = policy.world
+        self._writer = TensorWriter(policy.world) if learner else None
 
-    def save(self, folder: Path, with_optimizer: bool) -> str | None:
-        """Returns why it failed, if it did. All processes learn of a failure, and can go on together."""
+    def save(self, folder: Path, with_optimizer: bool) -> Future[Checksums]:
+        """Returns once training can go on, which may be before the files are written."""
+        assert self._optimizer and self._writer
         tensors = self._weights()
         for kind, snapshot in self._snapshots.items():
             tensors |= {f"{kind}/{name}": tensor for name, tensor in snapshot.weights.items()}
-        if self._optimizer and with_optimizer:
+        if with_optimizer:
             tensors |= {f"optimizer/{name}/{slot}": value for (name, slot), value in self._optimizer.state().items()}
-        try:
-            self._run(dcp.save, tensors, folder)
-        except dcp.CheckpointException as failure:
-            error, _ = next(iter(failure.failures.values()))
-            # torch's writer reports a full disk as an "unexpected pos".
-            return "a write failed" if isinstance(error, RuntimeError) else first_line(error)
-        return None
+        return self._writer.write(tensors, folder)
 
     def load(self, folder: Path, stored_format: int, with_optimizer: bool) -> None:
         stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
@@ -70,7 +69,9 @@ class TensorStore:
             elif kind == "optimizer" and self._optimizer and with_optimizer:
                 blank = self._optimizer.blank_state(name, entry.size, entry.properties.dtype)
                 tensors[key] = slots[name, slot[0]] = blank
-        self._run(dcp.load, tensors, folder)
+        with warnings.catch_warnings(action="ignore"):  # It warns when there is only one process.
+            group, is_alone = self._world.control_group, self._world.size == 1
+            dcp.load(tensors, checkpoint_id=folder, process_group=group, no_dist=is_alone)
         if self._optimizer:
             self._optimizer.load_state(slots)
 
@@ -87,12 +88,6 @@ class TensorStore:
 
     def _weights(self) -> dict[str, Tensor]:
         return {f"weights/{name}": parameter.detach() for name, parameter in self._parameters.items()}
-
-    def _run(self, operation: Any, tensors: dict[str, Tensor], folder: Path) -> None:
-        with warnings.catch_warnings(action="ignore"):  # It warns when there is only one process.
-            operation(
-                tensors, checkpoint_id=folder, process_group=self._world.control_group, no_dist=self._world.size == 1
-            )
 
 
 def stored_kinds(folder: Path) -> set[str]:
