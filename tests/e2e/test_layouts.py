@@ -77,6 +77,30 @@ CASES["dora"] = {"keys": LORA | {"peft_use_dora": True}}
 PAIRS += [("2 context" if model.splits_rows else "2 sharded", name) for name, model in MODELS.items()]
 PAIRS += [("2 sharded", "gemma4"), ("2 sharded", "frozen tower"), ("2 sharded", "dora"), ("3 context", "gpt_oss")]
 
+# What a plan may have each process keep. Rows are short, so that each process has several in an update.
+ALL = ["gradients", "frozen_weights", "gathered_weights"]
+SHORT = {"pack_length": 24}
+KEEPING = {
+    "nothing kept": {"keys": SHORT, "is_counted": True},
+    "all kept": {"kept": ALL, "keys": SHORT, "is_counted": True},
+    "lora kept": {"kept": ALL, "keys": SHORT | LORA, "is_counted": True},
+    "bf16, nothing kept": SPECIAL["bf16"] | {"keys": SHORT},
+    "bf16 kept": SPECIAL["bf16"] | {"kept": ALL, "keys": SHORT},
+    "gradients kept": {"kept": ["gradients"], "keys": SHORT},
+    "kept between updates": {
+        "kept": ["gradients", "gathered_weights"],
+        "keys": SHORT | STEPS | {"objective": {"n_minibatches": 2}, "trl": {"num_iterations": 2}},
+    },
+    "kept past a skipped update": {"kept": ALL, "keys": SHORT | CONTROLS["early stop"]},
+}
+KEEPING_ON_TWO = {f"{name} kept": CASES[name] | {"kept": ALL} for name in ("experts", "qlora", "float32 router")}
+KEEPING_ON_TWO |= {f"{name} kept": CASES[name] | {"kept": ALL} for name in ("qwen3_vl", "frozen tower", "dora")}
+CASES |= KEEPING | KEEPING_ON_TWO
+PAIRS += [(layout, case) for layout in ("2 sharded", "2 replicated x 2 sharded") for case in KEEPING]
+PAIRS += [("2 sharded", case) for case in KEEPING_ON_TWO] + [("2 replicated", "qwen3_vl")]
+PAIRS += [("2 replicated", "nothing kept"), ("2 replicated", "lora kept"), ("2 context x 2 sharded", "lora kept")]
+PAIRS += [("2 context", "kept between updates"), ("3 sharded", "gradients kept")]
+
 
 @pytest.fixture(scope="module")
 def arguments(tiny_model, published_model):
@@ -132,6 +156,39 @@ def test_the_update_equals_that_of_one_process(layout, case, arguments, results_
 )
 def test_policy_and_reference_are_sharded_as_asked(layout, share, results_on):
     assert results_on(LAYOUTS[layout][0])[layout, "full grpo"]["share_held"] == pytest.approx(share, abs=0.01)
+
+
+UNITS = 3  # Two blocks, and the root.
+
+
+@pytest.mark.parametrize(
+    ("layout", "case", "reduce_scatters", "all_reduces"),
+    [
+        ("2 replicated", "nothing kept", 0, UNITS),
+        ("2 sharded", "all kept", UNITS, 0),
+        ("2 sharded", "lora kept", UNITS - 1, 0),
+        ("2 replicated x 2 sharded", "all kept", UNITS, UNITS),
+    ],
+)
+def test_an_update_reduces_each_units_gradients_once(layout, case, reduce_scatters, all_reduces, results_on):
+    counts = results_on(LAYOUTS[layout][0])[layout, case]["collectives"]
+    assert (counts.get("reduce_scatters", 0), counts.get("all_reduces", 0)) == (reduce_scatters, all_reduces)
+
+
+def test_kept_gradients_are_added_up_in_float32_under_bfloat16(results_on):
+    kept, by_row = (results_on(2)["2 sharded", case]["change"] for case in ("bf16 kept", "bf16, nothing kept"))
+    assert relative_error(kept, by_row) < 1e-5
+
+
+def test_without_room_for_whole_gradients_replicas_still_add_theirs_up_once(results_on):
+    counts = results_on(4)["2 replicated x 2 sharded", "nothing kept"]["collectives"]
+    assert counts["reduce_scatters"] > counts["all_reduces"] == UNITS
+
+
+@pytest.mark.parametrize("case", ["all kept", "lora kept"])
+def test_an_update_gathers_the_trained_weights_and_their_reference_once_and_no_frozen_ones(case, results_on):
+    result = results_on(2)["2 sharded", case]
+    assert result["collectives"]["gather_bytes"] == 2 * result["change"].nbytes
 
 
 def test_a_router_that_the_model_keeps_in_float32_is_gathered_in_float32(results_on):

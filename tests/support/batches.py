@@ -8,6 +8,7 @@ import torch
 from rlcli.config import resolve
 from rlcli.config.loading import parse_config
 from rlcli.config.schedule import make_schedule
+from rlcli.config.specs import Kept
 from rlcli.models.hardware import Hardware
 from rlcli.models.loading import load_policy
 from rlcli.parallel.sharding import fill, full_tensor
@@ -32,8 +33,9 @@ def make_config(model="unused", trl=None, **keys):
     return parse_config(base | keys | {"trl": {"reward_funcs": ["a.a"], "max_completion_length": 16} | (trl or {})})
 
 
-def make_policy(config, hardware=CPU, world=None, most_images=0):
+def make_policy(config, hardware=CPU, world=None, most_images=0, kept=()):
     spec = replace(resolve.model_spec(config), most_images=most_images)
+    spec = replace(spec, sharding=replace(spec.sharding, kept=Kept(**dict.fromkeys(kept, True))))
     return load_policy(spec, VOCABULARY, hardware, world or World())
 
 

@@ -1,6 +1,7 @@
 """Under torchrun: make one update for each of a list of cases, and store what it did."""
 
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -25,6 +26,7 @@ from tests.support.batches import (
     perturb,
     weight_change,
 )
+from tests.support.collectives import Collectives
 from tests.support.plain import flat
 
 REWARDS = [[(1, 0), (0, 10), (0, 3), (1, 1)], [(0, 2), (None, 1), (1, 7), (0, 0)], [(1, 1)] * 4]
@@ -38,14 +40,16 @@ def show_image(group, config):
         episode.turns = [Turn(ModelInput(ids, (sample_image(),)), episode.turns[0].completion)]
 
 
-def run_case(keys, processes, unmasked=None, dtype="float32", has_image=False):
-    """`unmasked`: mask all rollouts but this many."""
+def run_case(keys, processes, unmasked=None, dtype="float32", has_image=False, kept=(), is_counted=False):
+    """`unmasked`: mask all rollouts but this many. `kept`: the fields of `Kept` that a plan would have chosen."""
     trl = {"reward_funcs": ["a.a", "b.b"], "reward_weights": [2, 1], "beta": 0.1, "mask_truncated_completions": True}
     config = make_config(**{"pack_length": 48, "ddp_timeout": 777} | keys | {"trl": trl | keys.get("trl", {})})
     world = World(make_layout(config, processes), timeout=timedelta(seconds=config.ddp_timeout))
-    policy = make_policy(config, Hardware(torch.device("cpu"), getattr(torch, dtype)), world, int(has_image))
+    policy = make_policy(config, Hardware(torch.device("cpu"), getattr(torch, dtype)), world, int(has_image), kept)
     learner = make_learner(config, policy=policy)
     perturb(policy)
+    if kept:  # It must leave neither gradients nor gathered weights behind.
+        learner.rehearse(4, 1, 2, 4)
     router_dtypes = set()
     for name, layer in policy.named_modules():
         if name.endswith("mlp.gate"):
@@ -61,13 +65,15 @@ def run_case(keys, processes, unmasked=None, dtype="float32", has_image=False):
 
     completions = [list(range(9, 9 + length)) for length in (5, 17, 33)][: 3 if policy.shares_prompts else 1]
     logprobs = policy.logprobs(build_row([Segment([3, 4], completions)], torch.device("cpu")), 1.0)
-    change, metrics = weight_change(learner, batch)
+    with Collectives() if is_counted else nullcontext() as collectives:
+        change, metrics = weight_change(learner, batch)
     held = [*policy.parameters(), *learner.reference.weights.values()]
     groups = [*world.mesh.get_all_groups(), world.context_group] if world.mesh else []
     return {
         "timeouts": {group._get_backend(torch.device("cpu")).options._timeout.seconds for group in groups if group},
         "router_dtypes": router_dtypes,
         "logprobs": logprobs,
+        "collectives": dict(collectives.counts) if is_counted else None,
         "change": change,
         "metrics": metrics,
         "merged": flat(tensor for _, tensor in GatheredPolicy(policy).weights(torch.float32)),

@@ -43,7 +43,7 @@ def model_spec(config: Config) -> specs.ModelSpec:
         lora=_lora_spec(config) if config.adapter else None,
         is_quantised=config.adapter == "qlora",
         gradient_checkpointing=config.fsdp.activation_checkpointing or config.gradient_checkpointing,
-        sharding=_copy(specs.ShardingSpec, config.fsdp),
+        sharding=specs.ShardingSpec(config.fsdp.offload_params, config.fsdp.reshard_after_forward is not False),
         images=_copy(specs.ImageSpec, config),
     )
 

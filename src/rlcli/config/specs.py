@@ -87,9 +87,19 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """What each process keeps whole, so that less passes between them. The plan chooses it, as memory allows."""
+
+    gradients: bool = False  # Until the last row of an update, so that they are reduced once.
+    frozen_weights: bool = False  # For the whole run, so that they are never gathered.
+    gathered_weights: bool = False  # From row to row, until the weights change.
+
+
+@dataclass(frozen=True)
 class ShardingSpec:
-    offload_params: bool
-    reshard_after_forward: bool
+    offload_params: bool = False
+    reshard_after_forward: bool = True
+    kept: Kept = Kept()
 
 
 @dataclass(frozen=True)

@@ -242,7 +242,7 @@ def place(policy: Policy, stored_dtype: torch.dtype, settings: ShardingSpec) -> 
             dtype = _held_dtype(parameter, stored_dtype, hardware)
             _replace(parameter, torch.empty(parameter.shape, dtype=dtype, device="meta"))
     if mesh:
-        shard(policy, blocks, float32_layers, mesh, hardware.dtype, settings)
+        policy.sharding = shard(policy, blocks, float32_layers, mesh, hardware.dtype, settings)
 
     home = torch.device("cpu") if mesh and settings.offload_params else hardware.device
     for name, parameter in policy.named_parameters():

@@ -22,7 +22,7 @@ from rlcli.models.row_mixer import Kernels, RowMixer, SlicedMixer
 from rlcli.models.rows import Row, Tokens
 from rlcli.models.vision import Vision
 from rlcli.parallel.context import RowSlice
-from rlcli.parallel.sharding import reshard
+from rlcli.parallel.sharding import Sharding
 from rlcli.parallel.world import World
 
 
@@ -45,6 +45,7 @@ class Policy(nn.Module):
         self.hardware = hardware
         self.kernels = kernels
         self.world = world or World()
+        self.sharding = Sharding()
         self.head = Head.of(self.causal_lm)
         self.has_float32_head = False
         self.vision = Vision(self.causal_lm, processor, hardware) if processor else None
@@ -135,7 +136,7 @@ class Policy(nn.Module):
         """A forward pass that no backward pass follows."""
         with self.fused():
             scores: TokenScores = self(row, temperature)
-        reshard(self)
+        self.sharding.after_scoring()
         return scores
 
     def logprobs(self, row: Row, temperature: float) -> Tensor:

@@ -76,7 +76,7 @@ class Learner:
         self.optimizer.set_rate_for(step)
         losses, norms = [], []
         products = fast_products(self.policy.hardware, Shape.of(self.policy.causal_lm.config).hidden)
-        with naming_lack_of_memory("updating the weights", LESS_MEMORY), products:
+        with naming_lack_of_memory("updating the weights", LESS_MEMORY), products, self.policy.sharding.updating():
             updates = self._prepare(minibatches)
             for update in updates * spec.num_iterations:
                 counts = TokenCounts(update.trained_tokens, self._mark_high_entropy(update))
@@ -109,6 +109,7 @@ class Learner:
                 self.objective.take_first_scores(batch, scores, update.needs_correction)
         self.objective.measure_drift(batch, scores)
         loss = self.objective.loss(batch, scores, counts)
+        self.policy.sharding.before_backward(is_last_row=batch is update.micro_batches[-1])
         loss.backward()
         return loss.detach()
 
@@ -240,8 +241,9 @@ class Learner:
         pack = fullest_pack(longest_prompt, groups, group_size, completion_length, self._pack_length)
         row = make_micro_batch(pack, self.policy.hardware.device, self._spec.pad_to_multiple_of).row
         with naming_lack_of_memory(f"trying the largest possible row, of {len(row.ids):,} tokens", LESS_MEMORY):
-            with self.optimizer.memory_reserved(), self.policy.learning():
-                for _ in range(2):  # The second runs with the first one's gradients held, as in a step.
+            with self.optimizer.memory_reserved(), self.policy.learning(), self.policy.sharding.updating():
+                for is_last_row in (False, True):  # The second runs with the first one's gradients held, as in a step.
+                    self.policy.sharding.before_backward(is_last_row)
                     self.policy(row, self._temperature).logprobs.sum().backward()
             self.policy.zero_grad()
 

@@ -15,6 +15,7 @@ class Reference:
     def __init__(self, policy: Policy) -> None:
         self._parameters = policy.trained_parameters()
         self._device = policy.hardware.device
+        self._sharding = policy.sharding
         self.weights = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
 
     @contextmanager
@@ -35,6 +36,7 @@ class Reference:
             local(self.weights[name]).lerp_(local(parameter), share)
 
     def _swap(self) -> None:
+        self._sharding.reshard()
         # FSDP copies offloaded shards without waiting, and a copy that is still queued must not see the swap.
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
