@@ -15,6 +15,7 @@ from rlcli.config.yaml_file import parse_yaml
 from scripts.write_json_schema import FILE, json_schema
 
 BASE = "base_model: a/b\nrl: grpo\nlearning_rate: 1e-5\ndatasets: [{path: a/b}]\ntrl:\n  reward_funcs: [a.b]\n"
+FULLY_SHARDED = "fsdp_config: {offload_params: true, reshard_after_forward: true}"
 TYPICAL = """\
   use_vllm: true
   vllm_server_host: 0.0.0.0
@@ -72,11 +73,11 @@ def test_every_key_has_exactly_one_fate():
         ("optimizer: paged_adamw_8bit", "optimizer: adamw_torch_fused"),
         ("attn_implementation: sdpa", "flash_attention: false"),
         ("deepspeed: deepspeed_configs/zero2.json", "fsdp_config: {reshard_after_forward: false}"),
-        ("deepspeed: x/zero3_bf16_cpuoffload_all.json", "fsdp_config: {offload_params: true}"),
+        ("deepspeed: x/zero3_bf16_cpuoffload_all.json", FULLY_SHARDED),
         ("deepspeed: {zero_optimization: {stage: 0}}", ""),
         (
             "fsdp: [full_shard, auto_wrap]\nfsdp_config: {fsdp_offload_params: true}",
-            "fsdp_config: {offload_params: true}",
+            FULLY_SHARDED,
         ),
         ("cosine_min_lr_ratio: 0.1", "lr_scheduler: cosine_with_min_lr\nlr_scheduler_kwargs: {min_lr_rate: 0.1}"),
         ("eval_strategy: epoch", "evals_per_epoch: 1"),

@@ -18,7 +18,7 @@ from rlcli.config.schedule import Layout
 from rlcli.models.hardware import host_memory_bytes
 from rlcli.models.shape import Shape
 from rlcli.planning.plan import CARDS, DoesNotFit, parse_gpus
-from rlcli.planning.planner import plan_devices, plan_or_refuse
+from rlcli.planning.planner import _divide, plan_devices, plan_or_refuse
 from rlcli.planning.workload import Choices, ModelSize, RunningServer, Workload
 from tests.support.batches import LORA, make_config
 from tests.support.models import PUBLISHED, size_of, workload
@@ -118,6 +118,7 @@ def test_the_printed_plan_has_a_bar_for_each_phase(project):
         yaml.safe_dump(yaml.safe_load(project.config_path.read_text()) | FSDP | {"base_model": "model"})
     )
     printed = CliRunner().invoke(app, ["validate", str(project.config_path), "--gpus", "8 x h100"]).stdout
+    assert re.search(r"between processes: gradients once per \w+, trained weights once per \w+\n", printed)
     assert re.search(r"GPUs 0 to 7, 84.9 GB each:\n +sampling \[T+v+\.*\] trainer .*\n +update +\[T+v*\.*\]", printed)
 
 
@@ -153,8 +154,45 @@ def test_room_is_kept_for_the_weights_that_the_probe_gathers_beside_an_awake_ser
     """Qwen3-32B's embeddings and head take 3.11 GB, and again in the buffer. Each of its 64 blocks takes 0.975."""
     gpus = parse_gpus("8xB200")
     config = make_config(**LORA, bf16=True, fsdp_config={"reshard_after_forward": reshards})
-    plan = plan_devices(workload("Qwen3-32B", config, gpus, processes=8), gpus)
+    plan = plan_devices(replace(workload("Qwen3-32B", config, gpus, processes=8), may_keep_weights=False), gpus)
     assert plan.gpus[0].sampling.trainer_bytes > (65.5 / 8 + gigabytes) * 1e9
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "keys", "traffic"),
+    [
+        ("Qwen2.5-1.5B", "8xH100", {}, ["update", "never", "never"]),
+        ("Qwen3-8B", "8xH100", FSDP | ADAPTER, ["update", "update", "never"]),
+        ("Qwen3-4B", "8xH100", FSDP, ["update", "update", "never"]),
+        ("Qwen3-32B", "16xH100", FSDP, ["row", "row", "never"]),
+        ("Llama-3.3-70B", "8xH100", FSDP | ADAPTER, ["update", "row", "row"]),
+        ("Qwen3-8B", "8xH100", ADAPTER | {"fsdp_config": {"reshard_after_forward": True}}, ["update", "row", "row"]),
+    ],
+)
+def test_spare_memory_is_spent_on_less_traffic_between_processes(plan_for, model, gpus, keys, traffic):
+    plan = plan_for(model, gpus, keys)["plan"]
+    assert plan["traffic"] == dict(zip(["gradients", "trained_weights", "frozen_weights"], traffic, strict=True))
+    assert fullest_share(plan) <= 0.97
+
+
+def test_whole_gradients_are_counted_and_cost_neither_a_shared_prompt_nor_checkpointing():
+    config, outcomes = make_config(bf16=True, trl={"max_completion_length": 500}, **FSDP), set()
+    for size in range(24, 100, 2):
+        gpus = parse_gpus(f"8x{size}GB")
+        work = workload("Qwen3-4B", config, gpus, processes=8)
+        plan = plan_devices(work, gpus)
+        plain = _divide(work, gpus)
+        assert plan.rows.gradient_checkpointing == plain.rows.gradient_checkpointing
+        assert plan.rows.pack_length >= min(plain.rows.pack_length, work.group_length)
+        assert (plan.trainer_memory["gradients"] > 4 * 4.02e9) == (plan.traffic.gradients == "update")
+        outcomes.add(plan.traffic.gradients)
+    assert outcomes == {"row", "update"}
+
+
+@pytest.mark.parametrize(("host_gigabytes", "gradients"), [(400, "update"), (64, "row")])
+def test_processes_on_a_cpu_keep_whole_gradients_if_the_machine_has_room(host_gigabytes, gradients):
+    work = workload("Qwen2.5-1.5B", make_config(**FSDP), gpus=[], processes=2)
+    assert plan_devices(replace(work, host_bytes=host_gigabytes * 10**9), []).traffic.gradients == gradients
 
 
 @pytest.mark.parametrize(("count", "split"), [(4, 2), (8, 4)])

@@ -106,6 +106,7 @@ def defaults(commands, config_keys):
 PLANNED = [
     "train --num-processes",
     "gradient_checkpointing",
+    "fsdp_config.reshard_after_forward",
     "trl.vllm_enable_sleep_mode",
     "vllm.tensor_parallel_size",
     "vllm.data_parallel_size",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -170,7 +170,7 @@ def _engine_spec(run: Run, devices: DevicePlan, folder: Path) -> EngineSpec:
     if run.schedule and run.schedule.steps:
         rl = StageSpec(resolve.learner_spec(config, pack_length), resolve.optimizer_spec(config), run.schedule)
     return EngineSpec(
-        model=run.model,
+        model=replace(run.model, sharding=replace(run.model.sharding, kept=devices.kept)),
         vocabulary_size=len(run.renderer.tokenizer),
         sampling=resolve.sampling_spec(config),
         decoder=run.decoder,

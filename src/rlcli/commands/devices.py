@@ -16,6 +16,7 @@ from rlcli.config.resolve import model_spec, rewards_spec, room_for_completion, 
 from rlcli.config.schedule import fewest_processes, make_layout, prompts_per_step
 from rlcli.config.schema import Config
 from rlcli.config.specs import Layout, ServerSpec
+from rlcli.models.hardware import host_memory_bytes
 from rlcli.models.loading import load_model_config
 from rlcli.parallel.world import World
 from rlcli.planning.plan import DevicePlan, DoesNotFit, Gpu, gigabytes, visible_gpus
@@ -95,7 +96,9 @@ def describe_run(
         optimizer=config.optimizer,
         has_reference=bool(trl.beta) and config.has_rl,
         offloads=config.fsdp.offload_params and bool(gpus),
-        reshards=config.fsdp.reshard_after_forward,
+        reshards=config.fsdp.reshard_after_forward is not False,
+        may_keep_weights=not config.fsdp.reshard_after_forward,
+        host_bytes=host_memory_bytes(),
         uses_flash=bool(gpus) and is_bfloat16 and config.flash_attention is not False,
         reward_bytes=reward_model_bytes(rewards_spec(config)) * max(config.rewards.workers, 1) if gpus else 0,
         teacher=teacher_size(config),

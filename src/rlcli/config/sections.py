@@ -163,8 +163,8 @@ class FsdpConfig(Section):
     """Keep weights, gradients and the optimiser on the CPU between uses."""
     activation_checkpointing: bool = False
     """The same as `gradient_checkpointing`."""
-    reshard_after_forward: bool = True
-    """Free a block's gathered weights after its forward pass. `false` is faster and takes more memory."""
+    reshard_after_forward: bool | None = None
+    """Free a block's gathered weights after its forward pass. Unset: they are kept where memory allows."""
 
 
 class RewardsConfig(Section):

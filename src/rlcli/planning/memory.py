@@ -7,6 +7,7 @@ The constants for CUDA, NCCL and vLLM are allowances, which `rlcli selftest` com
 import math
 from dataclasses import replace
 
+from rlcli.config.specs import Kept
 from rlcli.models.head import GPU_VOCABULARY_CHUNK
 from rlcli.planning.plan import GIB, Rows
 from rlcli.planning.workload import Workload, width_of
@@ -30,9 +31,10 @@ VLLM_BLOCK_TOKENS = 16
 def resident(work: Workload) -> dict[str, int]:
     """What a training process holds all the time."""
     share = _share_on_gpu(work)
-    frozen = work.frozen * work.width * share
+    frozen_share = 1 if work.kept.frozen_weights else share
+    frozen = work.frozen * work.width * frozen_share
     if work.is_quantised:  # Four-bit weights are never sharded.
-        frozen = work.model.linear * QUANTISED_BYTES + (work.frozen - work.model.linear) * work.width * share
+        frozen = work.model.linear * QUANTISED_BYTES + (work.frozen - work.model.linear) * work.width * frozen_share
     held = {
         "weights": int(frozen + work.trained * 4 * share),
         "optimiser": int(work.trained * STATE_BYTES[work.optimizer] * share),
@@ -49,7 +51,7 @@ def _of_teacher(work: Workload) -> Workload:
     """The run as the teacher's own model sees it."""
     assert work.teacher
     own = replace(work, model=work.teacher, teacher=None, prompt_length=work.prompt_length + work.teacher_context)
-    return replace(own, is_frozen=True, is_quantised=work.teacher.is_stored_in_four_bits, reshards=True)
+    return replace(own, is_frozen=True, is_quantised=work.teacher.is_stored_in_four_bits, reshards=True, kept=Kept())
 
 
 def _teacher_pass(work: Workload, rows: Rows) -> int:
@@ -64,6 +66,8 @@ def update(work: Workload, rows: Rows) -> dict[str, int]:
     """A training process at the peak of an update."""
     held = resident(work)
     gradients = int(work.trained * 4 * _share_on_gpu(work))
+    if work.kept.gradients:  # FSDP allocates the shards on another stream, so they cannot reuse the whole ones' memory.
+        gradients += work.trained * 4
     working = _working_weights(work, rows)
     activations = _activations(work, rows) + _passing_gradients(work)
     if work.optimizer == "adamw_torch":  # Unfused, it holds a root of every second moment once the passes are over.
@@ -86,16 +90,25 @@ def _share_on_gpu(work: Workload) -> float:
 def _working_weights(work: Workload, rows: Rows) -> int:
     """Copies of weights in the type of the computation."""
     if work.layout.processes > 1:
-        return _gathered_weights(work)
+        return _gathered_weights(work, keeps_all=work.kept.gathered_weights)
     if work.is_quantised:  # A layer is dequantised to be used.
         return work.model.block * work.width
     return 0 if rows.gradient_checkpointing or work.width == 4 else work.trained * work.width
 
 
-def _gathered_weights(work: Workload) -> int:
+def _gathered_weights(work: Workload, keeps_all: bool = False) -> int:
     """FSDP gathers the root and two blocks, or all blocks if it does not reshard them."""
     model = work.model
-    return (model.embeddings + model.towers + model.block * (2 if work.reshards else model.shape.layers)) * work.width
+    if _gathers_adapter_alone(work):
+        dequantised = model.block if work.is_quantised else 0
+        return (model.adapter + dequantised) * work.width
+    if work.reshards and not keeps_all:
+        return (model.embeddings + model.towers + 2 * model.block) * work.width
+    return (model.base + model.adapter) * work.width
+
+
+def _gathers_adapter_alone(work: Workload) -> bool:
+    return work.kept.frozen_weights and not work.trains_base
 
 
 def _passing_gradients(work: Workload) -> int:
@@ -160,7 +173,8 @@ def sync_buffers(work: Workload, server: ServerPlan) -> int:
     probe = 0
     if work.layout.processes > 1:  # The probe is a forward pass beside an awake server.
         probe = _gathered_weights(work)
-        if work.layout.shards > 1:  # Shards arrive in a buffer, and are copied out of it.
+        if work.layout.shards > 1 and not _gathers_adapter_alone(work):
+            # Shards arrive in a buffer, and are copied out of it.
             probe += max(work.model.embeddings, work.model.block) * work.width
     if server.loads_adapters and not work.is_quantised:
         return max(work.model.adapter * 4, probe)
@@ -176,6 +190,8 @@ def _nccl_bytes(server: ServerPlan) -> int:
 def sampler_weights(work: Workload) -> int:
     """The copies of weights that the built-in sampler adds to the trainer's."""
     if work.layout.processes > 1:  # Every process gathers the whole model.
+        if _gathers_adapter_alone(work):
+            return _gathered_weights(work)
         quantised = work.model.linear if work.is_quantised else 0
         return (work.trained + work.frozen - quantised) * work.width
     dequantised = work.model.linear // work.model.shape.layers * work.width if work.is_quantised else 0

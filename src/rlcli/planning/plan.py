@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rlcli.config.specs import Kept
 from rlcli.sampling.vllm.command import ServerPlan
 from rlcli.system.errors import UserError, did_you_mean
 
@@ -73,6 +74,14 @@ class Rows(NamedTuple):
     gradient_checkpointing: bool
 
 
+class Traffic(NamedTuple):
+    """How often these pass between the training processes: for each `row`, for each `update`, or `never`."""
+
+    gradients: str
+    trained_weights: str
+    frozen_weights: str
+
+
 @dataclass(frozen=True)
 class Use:
     trainer_bytes: int
@@ -97,6 +106,8 @@ class DevicePlan:
     wave_bytes: int | None = None  # What the built-in sampler may use on a GPU.
     gpus: list[GpuPlan] = field(default_factory=list)
     warning: str | None = None
+    kept: Kept = field(default_factory=Kept)
+    traffic: Traffic | None = None  # With several training processes.
 
     @property
     def shares_gpus_with_vllm(self) -> bool:
@@ -122,10 +133,11 @@ class DevicePlan:
             for plan in self.gpus
         ]
         server = asdict(self.server) if self.server else None
-        return self.rows._asdict() | {"vllm": server, "weight_sync": self.route, "gpus": gpus}
+        traffic = self.traffic._asdict() if self.traffic else None
+        return self.rows._asdict() | {"traffic": traffic, "vllm": server, "weight_sync": self.route, "gpus": gpus}
 
 
-NO_PLAN: dict[str, Any] = dict.fromkeys([*Rows._fields, "vllm", "weight_sync"]) | {"gpus": []}
+NO_PLAN: dict[str, Any] = dict.fromkeys([*Rows._fields, "traffic", "vllm", "weight_sync"]) | {"gpus": []}
 
 
 class DoesNotFit(Exception):

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rlcli.config.specs import Layout
-from rlcli.planning import memory, serving, training
+from rlcli.planning import memory, serving, traffic, training
 from rlcli.planning.plan import DevicePlan, DoesNotFit, Gpu, GpuPlan, Rows, Use, copies_of
 from rlcli.planning.workload import CONFIG_KEYS, RunningServer, Workload
 from rlcli.sampling.vllm.command import ServerPlan
@@ -32,6 +32,13 @@ Change = tuple[str, Workload, Sequence[Gpu]]
 
 def plan_devices(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
     """With no GPUs the plan is for a CPU, whose memory is not divided. Raises DoesNotFit."""
+    plan = _divide(work, gpus)
+    if work.layout.processes == 1 or not work.trains:
+        return plan
+    return traffic.with_least_traffic(work, plan, lambda keeping: _divide(keeping, gpus))
+
+
+def _divide(work: Workload, gpus: Sequence[Gpu]) -> DevicePlan:
     if not gpus:
         return _on_cpu(work)
     if work.running_server:

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedConfig
 
 from rlcli.config.code_paths import is_model_path
-from rlcli.config.specs import Layout, ModelSpec, RewardsSpec
+from rlcli.config.specs import Kept, Layout, ModelSpec, RewardsSpec
 from rlcli.models.anatomy import decoder_of, linear_layers, tower_parameters
 from rlcli.models.head import router_coefficient
 from rlcli.models.loading import skeleton
@@ -109,6 +109,9 @@ class Workload:
     has_reference: bool = False
     offloads: bool = False
     reshards: bool = True
+    may_keep_weights: bool = True  # False if the user has asked for resharding.
+    kept: Kept = field(default_factory=Kept)
+    host_bytes: int = 0  # The memory that processes on a CPU share.
     uses_flash: bool = True
     reward_bytes: int = 0  # Of reward models, which load on the first GPU.
     teacher: ModelSize | None = None  # One that is loaded beside the policy, and sharded like it.

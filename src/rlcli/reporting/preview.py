@@ -130,6 +130,9 @@ def device_lines(plan: dict[str, Any]) -> Iterator[str]:
     """What the planner chose, and a bar for each phase on each GPU. Neighbours that are alike share one."""
     checkpointing = "with" if plan["gradient_checkpointing"] else "without"
     yield f"update: rows of up to {plan['pack_length']:,} tokens, {checkpointing} gradient checkpointing"
+    if traffic := plan["traffic"]:
+        moving = [f"{name.replace('_', ' ')} once per {unit}" for name, unit in traffic.items() if unit != "never"]
+        yield f"between processes: {', '.join(moving)}"
     if (server := plan["vllm"]) and server["gpus"]:
         replicas, split = server["data_parallel_size"], server["tensor_parallel_size"]
         sleep = ", asleep during the update" if server["sleeps"] else ""
