@@ -1,6 +1,6 @@
 """rlcli and TRL's GRPOTrainer in turn, on the same model, prompts, precision and settings.
 
-On a GPU, without the network: python benchmarks/against_trl.py --model random-0.5b --data random
+For a GPU, benchmarks/gpu.py has a larger workload, and needs no network.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from trainers import in_new_process, run_rlcli, run_trl
+from trainers import has_gpu, in_new_process, run_rlcli, run_trl
 from workloads import NEW_TOKENS, base_config, prepare_model, write_prompts
 
 VARIANTS = ("lora", "full", "no-kl", "vllm")
@@ -98,6 +98,9 @@ def compare(arguments, folder):
                 show(label, f"TRL, micro-batch {micro_batch}", baselines[variant], None)
             show(label, "rlcli", in_new_process(run_rlcli, settings), baselines.get(variant.replace("vllm", "lora")))
             if variant == "lora":
+                if not in_new_process(has_gpu):
+                    same = in_new_process(run_rlcli, settings, False)
+                    show(label, "rlcli, on TRL's matrix library", same, baselines.get(variant))
                 floor, rate, prompt, completion = in_new_process(floor_per_token, settings)
                 about = f"floor at {rate / 1e9:.0f} GFLOP/s, for {prompt:.0f} + {completion:.0f} tokens"
                 print(f"| {label} | {about} | {1000 * floor:.1f} |" + " |" * 6, flush=True)

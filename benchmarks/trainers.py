@@ -34,6 +34,12 @@ def _print_to_stderr():
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
+def has_gpu():
+    import torch
+
+    return torch.accelerator.is_available()
+
+
 def peak_bytes():
     import torch
 
@@ -45,10 +51,14 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def run_rlcli(settings):
+def run_rlcli(settings, uses_onednn=True):
+    """Without oneDNN, a CPU multiplies with the library that TRL has, as a GPU does."""
     from rlcli.commands.train import open_trainer
     from rlcli.config.loading import parse_config
+    from rlcli.models import onednn
 
+    if not uses_onednn:
+        onednn.CAPABILITY = None
     config = parse_config(settings)
     with open_trainer(config) as trainer:
         for _ in range(trainer.schedule.steps):
@@ -123,20 +133,19 @@ def make_trl_trainer(settings, micro_batch, after_step=lambda trainer: None):
 
 
 def _trl_arguments(config, micro_batch):
-    import torch
     from trl import GRPOConfig
 
-    has_gpu = torch.accelerator.is_available()
+    is_on_gpu = has_gpu()
     return GRPOConfig(
         output_dir=config.output_dir,
-        model_init_kwargs={"dtype": "bfloat16" if has_gpu and config.adapter else "float32"},
+        model_init_kwargs={"dtype": "bfloat16" if is_on_gpu and config.adapter else "float32"},
         multi_objective_aggregation="normalize_then_sum",
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=config.prompts_per_step * config.trl.num_generations // micro_batch,
         shuffle_dataset=config.shuffle_merged_datasets,
         lr_scheduler_type=config.lr_scheduler,
-        bf16=has_gpu,
-        use_cpu=not has_gpu,
+        bf16=is_on_gpu,
+        use_cpu=not is_on_gpu,
         gradient_checkpointing=False,
         save_strategy="no",
         report_to=[],

@@ -9,13 +9,15 @@ SHOTS = 4  # With these, a GSM8K prompt has about 700 tokens.
 NEW_TOKENS = {"short": 128, "long": 64}
 RANDOM_PROMPT_TOKENS = {"short": 90, "long": 700}
 
-# Layers, hidden size, intermediate size, heads, key heads and vocabulary. The large two have Qwen2.5's shapes.
+# Layers, hidden size, intermediate size, heads, key heads and words, which the end token joins.
+# The large ones have the shapes of Qwen2.5 and Qwen3, with a head of their own.
 RANDOM_MODELS = {
     "random-tiny": (2, 64, 128, 4, 2, 512),
     "random-shallow": (1, 64, 128, 2, 2, 512),
     "random-small": (4, 256, 768, 4, 2, 2048),
-    "random-0.5b": (24, 896, 4864, 14, 2, 151_936),
-    "random-1.5b": (28, 1536, 8960, 12, 2, 151_936),
+    "random-0.5b": (24, 896, 4864, 14, 2, 151_935),
+    "random-1.5b": (28, 1536, 8960, 12, 2, 151_935),
+    "random-qwen3-0.6b": (28, 1024, 3072, 16, 8, 151_935),
 }
 
 
@@ -34,7 +36,7 @@ def prepare_model(name, folder):
         return name
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     layers, hidden, intermediate, heads, key_heads, vocabulary = RANDOM_MODELS[name]
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(vocabulary)}, unk_token="w0"))
@@ -46,7 +48,9 @@ def prepare_model(name, folder):
     shape = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": intermediate}
     shape |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "vocab_size": len(tokenizer)}
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**shape, eos_token_id=vocabulary, max_position_embeddings=2**15))
+    shape |= {"model_type": "qwen3", "head_dim": 128} if "qwen3" in name else {"model_type": "llama"}
+    config = AutoConfig.for_model(**shape, eos_token_id=vocabulary, max_position_embeddings=2**15)
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # One constant feature, through which the end token always loses.
         model.model.embed_tokens.weight[:, 0] = 1
         model.lm_head.weight[:, 0] = 0
@@ -56,12 +60,12 @@ def prepare_model(name, folder):
     return str(Path(folder, "model"))
 
 
-def write_prompts(data, workload, folder, count=256):
-    """`data` is GSM8K's Hub id, its train.jsonl, or `random`."""
+def write_prompts(data, workload, folder, count=256, tokens=None):
+    """`data` is GSM8K's Hub id, its train.jsonl, or `random`. Only random prompts can be given a length."""
     if data == "random":
         generator = random.Random(0)
         texts = [
-            " ".join(f"w{generator.randrange(500)}" for _ in range(RANDOM_PROMPT_TOKENS[workload]))
+            " ".join(f"w{generator.randrange(500)}" for _ in range(tokens or RANDOM_PROMPT_TOKENS[workload]))
             for _ in range(count)
         ]
         rows = [(text, "0") for text in texts]

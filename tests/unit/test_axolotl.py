@@ -50,7 +50,7 @@ def read(tmp_path):
 
 def test_a_typical_config_passes_strictly_with_one_note_for_idle_keys(read):
     notes = list(config_notes(read(TYPICAL, strict=True).checked()))
-    assert notes[0] == "No effect in rlcli: dataset_prepared_path, gradient_checkpointing_kwargs, torch_compile."
+    assert notes[0] == "No effect in rlcli: dataset_prepared_path, gradient_checkpointing_kwargs."
     assert "adamw_bnb_8bit runs as torch's AdamW" in notes[1]
 
 

@@ -1,11 +1,7 @@
 """The learner and the sampler on fake CUDA tensors, at the sizes of published models."""
 
-import json
 import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +9,8 @@ import torch
 from rlcli.planning import memory, training
 from rlcli.planning.plan import Rows, parse_gpus
 from tests.support.batches import LORA, make_config
+from tests.support.fake_cuda.process import fake_cuda_worker
 from tests.support.models import PUBLISHED, workload
-from tests.support.runs import ROOT
 from tests.support.tiny import ARCHITECTURES, SHAPE
 
 pytestmark = [
@@ -28,21 +24,10 @@ STEP = {"optimizer": "adamw_torch_fused", "max_grad_norm": 1, "prompts_per_step"
 
 @pytest.fixture(scope="module")
 def on_fake_cuda(tmp_path_factory):
-    home, library = Path(torch.__file__).parent, tmp_path_factory.mktemp("fake-cuda") / "device.so"
-    source = ROOT / "tests/support/fake_cuda/device.cpp"
-    linking = [f"-L{home}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{home}/lib"]
-    subprocess.run(
-        ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{home}/include", source, *linking, "-o", library], check=True
-    )
-    command, pipes = [sys.executable, "-m", "tests.support.fake_cuda.worker"], dict.fromkeys(["stdin", "stdout"], -1)
-    with subprocess.Popen(
-        command, cwd=ROOT, env=os.environ | {"LD_PRELOAD": str(library)}, text=True, **pipes
-    ) as worker:
+    with fake_cuda_worker(tmp_path_factory.mktemp("fake-cuda")) as ask:
 
         def run(model, keys, prompt_length=9, **options):
-            case = {"model": model, "keys": STEP | {"pack_length": 64} | keys, "prompt_length": prompt_length}
-            print(json.dumps(case | options), file=worker.stdin, flush=True)
-            return json.loads(worker.stdout.readline())
+            return ask(model=model, keys=STEP | {"pack_length": 64} | keys, prompt_length=prompt_length, **options)
 
         yield run
 
@@ -80,6 +65,13 @@ def test_the_sampler_seldom_waits_for_the_device_and_launches_little_itself(on_f
     assert "error" not in counts, counts["error"]
     assert 1 / 16 <= counts["syncs"] < 0.2
     assert counts["launches"] < counts["kernels"] / 4
+
+
+def test_fusing_moves_under_half_of_the_stock_layers_element_wise_bytes(on_fake_cuda):
+    model = PUBLISHED["Qwen2.5-1.5B"] | {"num_hidden_layers": 2}
+    keys = LORA | {"pack_length": 4500, "trl": {"num_generations": 2, "max_completion_length": 2000}}
+    stock, fused = (sum(on_fake_cuda(model, keys, 500, compiles=compiles).values()) for compiles in (False, True))
+    assert 0 < fused < stock / 2
 
 
 def test_a_planted_cpu_tensor_is_found(on_fake_cuda):

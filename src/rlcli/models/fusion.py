@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from rlcli.models.anatomy import decoder_blocks, decoder_of
+from rlcli.models.anatomy import decoder_blocks, decoder_of, fused_experts
 from rlcli.models.recomputing import recomputable
 
 ROTATION = "apply_rotary_pos_emb"
@@ -95,6 +95,11 @@ def _gated(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> 
 def _gated_keeping_less(activation: Callable[[Tensor], Tensor], gate: Tensor, up: Tensor) -> Tensor:
     """It keeps only what the compiled kernel does, so the plan's memory holds for both."""
     return recomputable(activation, gate) * up
+
+
+def fuses_all_mlps(model: Any) -> bool:
+    blocks = decoder_blocks(model)
+    return not fused_experts(model) and all(any(map(_is_gated_mlp, block.children())) for block in blocks)
 
 
 def _is_gated_mlp(layer: Any) -> bool:

@@ -16,7 +16,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, count, pairwise
+from operator import ne
 from typing import NamedTuple
 
 import numpy as np
@@ -131,15 +132,9 @@ class Tokens:
 
 
 def common_length(first: list[int], second: list[int]) -> int:
-    """Of the start that two lists share. Comparing slices is many times faster than a loop over tokens."""
-    equal, most = 0, min(len(first), len(second))
-    while equal < most:
-        middle = (equal + most + 1) // 2
-        if first[equal:middle] == second[equal:middle]:
-            equal = middle
-        else:
-            most = middle - 1
-    return equal
+    """Of the start that two lists share."""
+    differences = compress(count(), map(ne, first, second))
+    return next(differences, min(len(first), len(second)))
 
 
 class _Layout:

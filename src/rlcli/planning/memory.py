@@ -4,7 +4,6 @@ The trainer's and the sampler's formulas count tensors, and the tests hold them 
 The constants for CUDA, NCCL and vLLM are allowances, which `rlcli selftest` compares with a real GPU.
 """
 
-import math
 from dataclasses import replace
 
 from rlcli.config.specs import Kept
@@ -13,6 +12,7 @@ from rlcli.planning.plan import GIB, Rows
 from rlcli.planning.workload import Workload, width_of
 from rlcli.sampling.vllm.command import ServerPlan
 from rlcli.sampling.vllm.nccl import NCCL_BUFFER
+from rlcli.training.packing import COPIED_KEYS_PER_TOKEN
 
 QUANTISED_BYTES = 0.52  # Four bits, and their scales.
 STATE_BYTES = {"adamw_torch": 8, "adamw_torch_fused": 8, "adafactor": 0, "sgd": 0}
@@ -57,8 +57,8 @@ def _of_teacher(work: Workload) -> Workload:
 def _teacher_pass(work: Workload, rows: Rows) -> int:
     """A forward pass alone keeps nothing of a layer once the next has begun."""
     own = _of_teacher(work)
-    tokens, _ = _fullest_row(own, rows.pack_length)
-    activations = _layer_bytes(own, rows) + _logit_bytes(own, tokens)
+    tokens = _fullest_row(own, rows.pack_length)
+    activations = _layer_bytes(own, rows) + _key_copies(own, rows) + _logit_bytes(own, tokens)
     return _working_weights(own, rows) + activations // work.layout.context
 
 
@@ -124,37 +124,45 @@ def _passing_gradients(work: Workload) -> int:
 
 def _activations(work: Workload, rows: Rows) -> int:
     shape = work.model.shape
-    tokens, _ = _fullest_row(work, rows.pack_length)
+    tokens = _fullest_row(work, rows.pack_length)
     layer = _layer_bytes(work, rows)
     kept = shape.layers * layer
     if rows.gradient_checkpointing:  # Each layer's input, and one layer recomputed.
         # Trained embeddings are float32 outside FSDP, and the residual stream takes their type.
         residual_width = 4 if work.trains_base and work.layout.processes == 1 else work.width
-        kept = shape.layers * tokens * shape.hidden * residual_width + layer
-    backward = tokens * (3 * shape.intermediate * work.width + 3 * shape.hidden * 4)
+        kept = shape.layers * tokens * shape.hidden * residual_width + layer + _key_copies(work, rows)
+    backward = max(tokens * 3 * shape.intermediate * work.width, 2 * _key_copies(work, rows))
+    backward += tokens * 3 * shape.hidden * 4
     return int((kept + max(backward, _logit_bytes(work, tokens))) / work.layout.context)
 
 
 def _layer_bytes(work: Workload, rows: Rows) -> int:
+    return _fullest_row(work, rows.pack_length) * (_layer_bytes_per_token(work) + _key_bytes(work))
+
+
+def _key_bytes(work: Workload) -> int:
+    """Of one token's keys and values in a layer. SDPA needs them for every query head."""
     shape = work.model.shape
-    tokens, completions = _fullest_row(work, rows.pack_length)
-    # Each completion attends to a copy of its prompt's keys and values. SDPA needs them for every query head.
-    keys = tokens + completions * work.prompt_length
-    key_bytes = 2 * keys * (shape.key_width if work.uses_flash else shape.query_width) * work.width
-    return int(tokens * _layer_bytes_per_token(work) + key_bytes)
+    return 2 * (shape.key_width if work.uses_flash else shape.query_width) * work.width
+
+
+def _key_copies(work: Workload, rows: Rows) -> int:
+    """Each completion attends to a copy of its prompt's keys and values, which only the running layer holds."""
+    if not work.model.shares_prompts:
+        return 0
+    tokens = _fullest_row(work, rows.pack_length)
+    prompts = min(work.prompts * work.group_size * work.prompt_length, COPIED_KEYS_PER_TOKEN * tokens)
+    return (tokens + prompts) * _key_bytes(work)
 
 
 def _logit_bytes(work: Workload, tokens: int) -> int:
     return min(tokens, TOKEN_CHUNK) * min(work.model.shape.vocabulary, GPU_VOCABULARY_CHUNK) * (4 + work.width)
 
 
-def _fullest_row(work: Workload, pack_length: int) -> tuple[int, float]:
-    """Its tokens and its completions."""
+def _fullest_row(work: Workload, pack_length: int) -> int:
     if not work.model.shares_prompts:
-        return work.rollout_length, 0
-    tokens = max(min(pack_length, work.step_length), work.rollout_length)
-    groups, rest = divmod(tokens, work.group_length)
-    return tokens, groups * work.group_size + math.ceil(max(0, rest - work.prompt_length) / work.completion_length)
+        return work.rollout_length
+    return max(min(pack_length, work.step_length), work.rollout_length)
 
 
 def _layer_bytes_per_token(work: Workload) -> int:
@@ -165,7 +173,9 @@ def _layer_bytes_per_token(work: Workload) -> int:
     if shape.normalises_heads:
         norms += (shape.query_width + shape.key_width) * 4
     linear_inputs = (2 * shape.hidden + shape.intermediate) * width
-    return norms + attention + linear_inputs + 3 * shape.intermediate * width
+    # The gate and the up projection, and without fusion the gate's activation too.
+    mlp = (2 if work.model.has_fused_mlps else 3) * shape.intermediate * width
+    return norms + attention + linear_inputs + mlp
 
 
 def sync_buffers(work: Workload, server: ServerPlan) -> int:

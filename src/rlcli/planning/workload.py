@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 from rlcli.config.code_paths import is_model_path
 from rlcli.config.specs import Kept, Layout, ModelSpec, RewardsSpec
 from rlcli.models.anatomy import decoder_of, linear_layers, tower_parameters
+from rlcli.models.fusion import fuses_all_mlps
 from rlcli.models.head import router_coefficient
 from rlcli.models.loading import skeleton
 from rlcli.models.lora import add_adapter
@@ -33,6 +34,7 @@ class ModelSize:
     adapter: int = 0
     has_plain_adapter: bool = False  # vLLM can load it as an adapter.
     shares_prompts: bool = True
+    has_fused_mlps: bool = False
     is_hybrid: bool = False
     is_stored_in_four_bits: bool = False
     towers: int = 0  # Of a multimodal model.
@@ -193,6 +195,7 @@ def measure_model(spec: ModelSpec, model_config: PreTrainedConfig, router_weight
         linear_widths=sum(sum(matrix.shape) for matrix in matrices),
         largest=max(parameter.numel() for parameter in model.parameters()),
         shares_prompts=not unpackable_layers(model),
+        has_fused_mlps=fuses_all_mlps(model) and not unpackable_layers(model),
         is_hybrid=bool(recurrent_layers(model_config)),
         is_stored_in_four_bits=stored_format(model_config) == FOUR_BIT,
     )

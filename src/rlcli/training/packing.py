@@ -66,12 +66,11 @@ class _Leaves:
         self._row_cost = ROW_COST * budget
         sizes = []
         for number, piece in enumerate(pieces):
-            last: list[int] = []
-            for tokens, sample in sorted(zip(map(_path, piece), piece, strict=True), key=lambda pair: pair[0]):
-                self.samples.append(sample)
-                self._piece_of.append(number)
-                sizes.append((len(tokens), common_length(last, tokens), len(sample.ids) - 1))
-                last = tokens
+            samples = _sorted_by_tokens(piece)
+            self.samples += samples
+            self._piece_of += [number] * len(samples)
+            for sample, common in zip(samples, [0, *map(_shared_length, samples, samples[1:])], strict=True):
+                sizes.append((_path_length(sample), common, len(sample.ids) - 1))
         lengths, shared, completed = np.array(sizes, dtype=np.int64).reshape(-1, 3).T
 
         self._repeated = _path_cost(shared)  # By a row that begins with this sample.
@@ -124,11 +123,26 @@ class _Leaves:
         return [[self.samples[place] for place in places] for _, places in by_piece]
 
 
-def _path(sample: Sample) -> list[int]:
+def _sorted_by_tokens(samples: Piece) -> Piece:
+    """Joining each prompt to its completion takes longest, and matters only if one prompt goes on from another."""
+    samples = sorted(samples, key=lambda sample: (sample.prompt.ids, sample.ids))
+    prompts = [ids for ids, _ in groupby(sample.prompt.ids for sample in samples)]
+    if any(later[: len(earlier)] == earlier for earlier, later in pairwise(prompts)):
+        samples.sort(key=lambda sample: sample.prompt.ids + sample.ids)
+    return samples
+
+
+def _shared_length(first: Sample, second: Sample) -> int:
+    if first.prompt.ids == second.prompt.ids:
+        common = len(first.prompt.ids) + common_length(first.ids, second.ids)
+    else:
+        common = common_length(first.prompt.ids + first.ids, second.prompt.ids + second.ids)
+    return min(common, _path_length(first), _path_length(second))
+
+
+def _path_length(sample: Sample) -> int:
     """A sample's last token predicts nothing, so it takes no place in the row."""
-    tokens = sample.prompt.ids + sample.ids
-    tokens.pop()
-    return tokens
+    return len(sample.prompt.ids) + len(sample.ids) - 1
 
 
 def _path_cost(lengths: NDArray[Any]) -> NDArray[Any]:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
+from peft.tuners import lora
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -28,6 +29,7 @@ from tests.support.batches import (
     make_learner,
     minibatches_of,
 )
+from tests.support.fake_cuda.elementwise import counting_elementwise_bytes
 from tests.support.fake_cuda.mode import FakeGpu, fake_cuda
 from tests.support.fake_cuda.sampling import count_sampling, sample
 
@@ -67,15 +69,21 @@ def longest_batch(config, prompt_length):
     return Batch([Group(Task(""), episodes)] * config.prompts_per_step)
 
 
+def make_policy(model_settings, config, compiles=False):
+    """On the meta device, where rlcli can still try which layers it may fuse."""
+    hardware = FakeGpu(DEVICE, torch.float32 if config.bf16 is False else torch.bfloat16)
+    with mock.patch("torch.cuda.get_device_capability", lambda *_: (9, 0)):
+        kernel = kernels.available_kernels(hardware, config.flash_attention is not False)[0]
+    policy = Policy(skeleton(model_settings, config), hardware, Kernels(kernel, fuses=True, compiles=compiles))
+    policy.has_float32_head = config.trl.cast_lm_head_to_fp32
+    return policy
+
+
 def run(model, keys, prompt_length):
     config = make_config(**keys)
-    hardware = FakeGpu(DEVICE, torch.float32 if config.bf16 is False else torch.bfloat16)
-    kernel = kernels.available_kernels(hardware, config.flash_attention is not False)[0]
-    model, minibatches = skeleton(model, config), minibatches_of(longest_batch(config, prompt_length), config)
+    policy, minibatches = make_policy(model, config), minibatches_of(longest_batch(config, prompt_length), config)
     with fake_cuda() as allocations:
-        put_on_device(model, hardware.dtype)
-        policy = Policy(model, hardware, Kernels(kernel))
-        policy.has_float32_head = config.trl.cast_lm_head_to_fp32
+        put_on_device(policy.model, policy.hardware.dtype)
         learner = make_learner(config, policy=policy)
         for parameter in policy.trained_parameters().values():  # As after the first row of a step.
             parameter.grad = torch.zeros_like(parameter)
@@ -93,11 +101,34 @@ def run(model, keys, prompt_length):
 def sampler_counts(model, keys, prompt_length, lengths, budget=None):
     """See `count_sampling`."""
     config = make_config(**keys)
-    hardware, model = FakeGpu(DEVICE, torch.bfloat16), skeleton(model, config)
+    policy = make_policy(model, config)
     with fake_cuda():
-        put_on_device(model, hardware.dtype)
-        policy = Policy(model, hardware, Kernels(kernels.available_kernels(hardware, allow_flash=True)[0]))
+        put_on_device(policy.model, policy.hardware.dtype)
         return count_sampling(policy, config, prompt_length, lengths, budget)
+
+
+def update_counts(model, keys, prompt_length, compiles):
+    """The bytes of an update's element-wise work, by operator."""
+    config = make_config(**keys)
+    policy = make_policy(model, config, compiles)
+    minibatches = minibatches_of(longest_batch(config, prompt_length), config)
+    if not compiles:  # As transformers and peft have it.
+        policy = Policy(policy.model, policy.hardware, Kernels(policy.kernels.attention))
+        for layer in policy.modules():
+            if isinstance(layer, lora.Linear):
+                layer.__class__ = lora.Linear
+    with fake_cuda(), mock.patch.object(Optimizer, "apply_gradients", lambda _: 1.0):
+        put_on_device(policy.model, policy.hardware.dtype)
+        learner = make_learner(config, policy=policy)
+        with counting_elementwise_bytes() as by_operator:
+            learner.update(minibatches, step=1)
+    return by_operator
+
+
+def answer_to(case):
+    if "lengths" in case:
+        return sampler_counts(**case)
+    return update_counts(**case) if "compiles" in case else run(**case)
 
 
 def with_a_cpu_tensor_in_the_loss(ratio=loss.policy_ratio):
@@ -110,7 +141,7 @@ if __name__ == "__main__":
         case = json.loads(line)
         try:
             with with_a_cpu_tensor_in_the_loss() if case.pop("is_sabotaged", False) else nullcontext():
-                answer = sampler_counts(**case) if "lengths" in case else run(**case)
+                answer = answer_to(case)
         except Exception:
             answer = {"error": traceback.format_exc()}
         print(json.dumps(answer), flush=True)
