@@ -67,6 +67,14 @@ def test_replays_follow_the_penalty_the_cuts_and_the_likeliest_tokens(tiny_model
     assert alone[0].likeliest and replaying.graphs.replays > 20
 
 
+def test_what_fresh_memory_holds_reaches_no_completion(tiny_model, monkeypatch):
+    replaying, plain, _ = samplers(make_config(tiny_model()))
+    expected = plain.sample(requests())
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *size: like.new_full(size, torch.nan))
+    for sampler in (replaying, plain):
+        assert_alike(sampler.sample(requests()), expected)
+
+
 def test_replays_go_on_from_the_positions_of_images(project, published_model, monkeypatch, caplog):
     monkeypatch.setattr(builtin, "CPU_PACE", PACE)
     write_pictures(project.folder)

@@ -13,7 +13,6 @@ from peft.tuners import lora
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from rlcli.models.head import Head
 from rlcli.models.lora import ADAPTER
@@ -67,7 +66,7 @@ def without_fsdp_hooks(policy: Policy) -> Iterator[None]:
     copies = [dict(hooks) for hooks in tables]
     try:
         for hooks in tables:
-            for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), FSDPState)]:
+            for key in [key for key, hook in hooks.items() if hook.__module__.startswith("torch.distributed.fsdp")]:
                 del hooks[key]
         yield
     finally:

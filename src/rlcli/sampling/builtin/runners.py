@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -138,7 +138,11 @@ class SharedPromptRunner:
 
         key = "model", sizes, self._has_axes
         forward = partial(self._forward, sizes, self._has_axes)
-        hidden = self._graphs.run(key, forward, with_rows(ids, sizes.completions), rehearsal=self._rehearsal)
+        # Inference mode makes each small operation cheaper. A graph has no need of that, and autocast would stop
+        # keeping its casts.
+        is_plain = self._policy.hardware.dtype == torch.float32 and not self._has_fixed_shapes
+        with torch.inference_mode() if is_plain else nullcontext():
+            hidden = self._graphs.run(key, forward, with_rows(ids, sizes.completions), rehearsal=self._rehearsal)
 
         places, last_places = self._table[:2]
         places.add_(1).clamp_(max=last_places)
