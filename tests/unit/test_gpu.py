@@ -88,6 +88,7 @@ def test_cuda_graphs_draw_the_bits_of_eager_steps(name, published_model, monkeyp
 def test_todays_models_take_the_fast_path_and_give_the_update_of_a_plain_replay(name, tuning, project, published_model):
     kernels = check_step_in_bfloat16(project, published_model, name, tuning)
     assert kernels.attention is not sdpa_kernel
+    assert kernels.compiles
     assert (kernels.scan is tree_scan) == name.startswith("qwen3_5")
 
 

@@ -80,7 +80,8 @@ def open_trainer(
             say(console, "\n".join(device_lines(devices.as_facts())))
 
         parts = build.start(run, devices, world, output.folder, stack, wrap_sampler)
-        if _may_run_out_of_memory(devices, parts.engine.policy.policy):
+        policy = parts.engine.policy.policy
+        if policy.is_compiled or _may_run_out_of_memory(devices, policy):
             _rehearse(run, parts.engine)
         # vLLM's noise floor comes from weights that no sync can have got wrong.
         parts.sampler.sync(_first_version(run))

@@ -162,7 +162,7 @@ class Config(Section):
     """Warm-up as a share of the steps."""
 
     pack_length: Count | None = None
-    """Tokens in one forward pass. Changes memory and speed only. Unset: a whole group, if that fits."""
+    """Tokens in one forward pass. Changes memory and speed only. Unset: the plan chooses."""
     pad_to_multiple_of: Count | None = None
     """Pad rows to a multiple of this many tokens, for devices that compile each new shape."""
     gradient_checkpointing: bool | None = None

@@ -28,7 +28,8 @@ MOST_VARIANTS = 64
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+    # Otherwise timings choose among kernels that round differently, and a resumed run would not repeat its bits.
+    return torch.compile(function, dynamic=True, options={"deterministic": True})
 
 
 class Fusion:

@@ -74,6 +74,10 @@ class Policy(nn.Module):
     def shares_prompts(self) -> bool:
         return self.kernels is not None
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.kernels is not None and self.kernels.compiles
+
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 

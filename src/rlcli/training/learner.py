@@ -246,6 +246,8 @@ class Learner:
                     self.policy.sharding.before_backward(is_last_row)
                     self.policy(row, self._temperature).logprobs.sum().backward()
             self.policy.zero_grad()
+            if self.policy.is_compiled:  # A kernel is tuned for the first size that it meets, which must not vary.
+                self.policy.scores(row, self._temperature)
 
 
 def _trained_tokens(minibatch: Minibatch) -> int:

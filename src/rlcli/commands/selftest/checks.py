@@ -24,7 +24,18 @@ from rlcli.system.scratch import SHARED_MEMORY
 from rlcli.system.secrets import hide_in_text
 from rlcli.system.watchdog import WatchedProcess, helper_environment
 
-PACKAGES = ("rlcli", "torch", "transformers", "trl", "peft", "triton", "flash-attn", "bitsandbytes")
+PACKAGES = (
+    "rlcli",
+    "torch",
+    "transformers",
+    "trl",
+    "peft",
+    "triton",
+    "bitsandbytes",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+)
 
 VERDICT_FILE = "verdict.json"
 TIMEOUT_SECONDS = 900  # vLLM's first start compiles kernels.

@@ -79,6 +79,7 @@ def check_bfloat16(project: Project) -> str:
     prompt, *completions = (torch.randint(VOCABULARY, (length,)).tolist() for length in (40, 150, 3, 60))
 
     policy = load_policy(model, VOCABULARY, hardware, World())
+    require(policy.is_compiled or hardware.device.type != "cuda", "torch.compile did not give working kernels")
     with policy.learning():
         logprobs = policy(build_row([Segment(prompt, completions)], hardware.device), 1.0).logprobs
         logprobs.sum().backward()
