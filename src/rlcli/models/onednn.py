@@ -27,10 +27,21 @@ PRODUCTS = aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default
 
 def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """For many products with one weight, and no gradient. It may hold a copy, laid out for the kernel."""
-    if CAPABILITY not in ("AVX2", "AVX512") or not _suits(weight):
+    if not _suits(weight):
         return lambda inputs: linear(inputs, weight, bias)
+    if CAPABILITY not in ("AVX2", "AVX512"):
+        return lambda inputs: _weight_first(inputs, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
     return lambda inputs: _linear(inputs, packed, bias)
+
+
+def _weight_first(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a few rows, MKL is faster with the weight as the left factor."""
+    rows = inputs.flatten(0, -2)
+    if len(rows) > 2 * USUAL_ROWS:
+        return linear(inputs, weight, bias)
+    output = (weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], len(weight))
+    return output if bias is None else output.add_(bias)
 
 
 def fast_products(hardware: Hardware, width: int) -> AbstractContextManager[Any]:

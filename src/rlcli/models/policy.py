@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from rlcli.data.processor import Processor
-from rlcli.models.anatomy import decoder_of
+from rlcli.models.anatomy import decoder_blocks, decoder_of
 from rlcli.models.attention import Mixer
 from rlcli.models.fusion import Fusion
 from rlcli.models.hardware import Hardware
@@ -24,6 +24,10 @@ from rlcli.models.vision import Vision
 from rlcli.parallel.context import RowSlice
 from rlcli.parallel.sharding import Sharding
 from rlcli.parallel.world import World
+from rlcli.system.heap import release_freed_memory
+
+# Memory that is given back must be faulted in again, which is worth it only where a row takes much.
+BLOCKS_PER_TRIM, SHORTEST_TRIMMED_ROW = 4, 1024
 
 
 class Policy(nn.Module):
@@ -164,7 +168,17 @@ class Policy(nn.Module):
     def run_row(self, row: Row, tokens: Tokens, with_router_logits: bool = False) -> Any:
         """Only the states of the row's `predicting` places are sure to be right."""
         skipping = {"predicting": row.predicting} if self._fusion else {}
-        return self.run_decoder(tokens, self.mixer_for(row, tokens), with_router_logits, **skipping)
+        with self._trimming_heap(row):
+            return self.run_decoder(tokens, self.mixer_for(row, tokens), with_router_logits, **skipping)
+
+    @contextmanager
+    def _trimming_heap(self, row: Row) -> Iterator[None]:
+        """On a CPU, each block leaves holes among the tensors that it keeps, which add half to their memory."""
+        with ExitStack() as hooks:
+            if row.ids.is_cpu and len(row.ids) >= SHORTEST_TRIMMED_ROW and torch.is_grad_enabled():
+                for block in decoder_blocks(self.causal_lm)[BLOCKS_PER_TRIM - 1 :: BLOCKS_PER_TRIM]:
+                    hooks.enter_context(block.register_forward_hook(lambda *_: release_freed_memory()))
+            yield
 
     def hidden_states(self, tokens: Tokens, mixer: Mixer | None) -> Tensor:
         hidden: Tensor = self.run_decoder(tokens, mixer)[0][0]
