@@ -4,12 +4,18 @@ BIN := .venv/bin
 # A core for each test process. A file's tests stay together, as they share servers.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-unit test-vllm-env lint
+# The others train real models, or start vLLM, Ray or many processes, and take most of an hour.
+TESTS ?= tests/unit tests/e2e/test_cli.py tests/e2e/test_examples.py tests/e2e/test_report.py
+
+.PHONY: demo test test-all test-unit test-vllm-env lint
 
 demo: .venv/installed
 	$(BIN)/rlcli train configs/examples/quickstart.yaml --overwrite-output-dir
 
 test: .venv/torchvision .venv/openenv
+	$(PYTEST) $(TESTS)
+
+test-all: .venv/torchvision .venv/openenv test-vllm-env
 	$(PYTEST)
 
 test-unit: .venv/torchvision .venv/openenv

@@ -136,6 +136,11 @@ def test_the_copies_of_a_shared_prefixs_keys_do_not_outlive_their_layer(tiny_mod
     assert not any(storage() for storage in copies)
 
 
+def test_a_function_that_returns_its_input_leaks_nothing():
+    storage = weakref.ref(recomputable(torch.nn.Identity(), torch.ones(3)).untyped_storage())
+    assert storage() is None
+
+
 def test_a_change_in_place_gives_the_right_gradient_or_an_error():
     weight = torch.tensor([3.0], requires_grad=True)
     with keeping_recipes():

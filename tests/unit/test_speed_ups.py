@@ -53,7 +53,7 @@ def test_an_update_through_onednn_equals_torchs_own(tiny_model, name, keys, requ
     assert len(calls) > 20
 
 
-@pytest.mark.parametrize("rows", [1, 16, 100])
+@pytest.mark.parametrize("rows", [1, 13, 16, 100])
 def test_a_frozen_layer_without_onednn_is_torchs_own(rows, monkeypatch):
     monkeypatch.setattr(onednn, "CAPABILITY", None)
     layer, inputs = torch.nn.Linear(64, 48).requires_grad_(False), torch.randn(1, rows, 64)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcli.models.hardware import Hardware
@@ -19,7 +19,7 @@ from rlcli.models.hardware import Hardware
 CAPABILITY = torch.backends.cpu.get_cpu_capability() if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
 HAS_BFLOAT16 = bool(CAPABILITY and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 NARROWEST_MODEL, SMALLEST_SIDE = 256, 32  # Below these, the calls cost more than they save.
-USUAL_ROWS = 16
+USUAL_ROWS, FLOATS_IN_A_VECTOR = 16, 8
 
 aten = torch.ops.aten
 PRODUCTS = aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default
@@ -36,11 +36,12 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
 
 
 def _weight_first(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a few rows, MKL is faster with the weight as the left factor."""
+    """For a few rows, MKL is faster with the weight as the left factor, if the rows fill its vectors."""
     rows = inputs.flatten(0, -2)
     if len(rows) > 2 * USUAL_ROWS:
         return linear(inputs, weight, bias)
-    output = (weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], len(weight))
+    filled = pad(rows, (0, 0, 0, -len(rows) % FLOATS_IN_A_VECTOR))
+    output = (weight @ filled.T).T[: len(rows)].contiguous().view(*inputs.shape[:-1], len(weight))
     return output if bias is None else output.add_(bias)
 
 

@@ -14,9 +14,10 @@ _recipes: WeakKeyDictionary[UntypedStorage, tuple[Recipe, int]] = WeakKeyDiction
 
 
 def recomputable(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """The function's result, which must be a new tensor. It must not depend on autocast or on random numbers."""
+    """The function's result. It must change no input, and depend neither on autocast nor on random numbers."""
     result = function(*inputs)
-    if torch.is_grad_enabled():
+    # The recipe of a view would keep that view's storage, and so its own entry, alive.
+    if torch.is_grad_enabled() and all(result.untyped_storage() is not given.untyped_storage() for given in inputs):
         kept = list(map(_keep, inputs))
         _recipes[result.untyped_storage()] = cache(lambda: function(*(get() for get in kept))), result._version
     return result
