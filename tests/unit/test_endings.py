@@ -189,3 +189,15 @@ def test_the_next_run_clears_a_killed_ones_temporary_folder_and_no_other(project
         project.train({"max_steps": 1})
         assert (left.exists(), live.exists(), Path(users).exists()) == (False, True, True)
     assert not live.exists()
+
+
+def test_a_signal_that_arrives_in_a_finalizer_is_not_lost(capsys):
+    class Finalizing:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with interrupts.handling():
+        Finalizing()
+        with pytest.raises(interrupts.Interrupted) as stop, interrupts.deferred():
+            pass
+    assert (stop.value.number, capsys.readouterr().err) == (signal.SIGTERM, "")

@@ -1,12 +1,15 @@
 """Ctrl-C, a hang-up and the signals of schedulers, as an exception that arrives only where it is safe to stop."""
 
 import signal
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
+from typing import Any
 
 # Each of these would otherwise end a process on the spot.
 STOP_SIGNALS = (
@@ -42,9 +45,17 @@ _state = _State()
 def _on_signal(number: int, frame: FrameType | None) -> None:
     if _state.first_arrival is None:
         _state.first_arrival, _state.pending = time.monotonic(), number
-        _raise_pending()
     elif number == signal.SIGINT and time.monotonic() > _state.first_arrival + DOUBLE_DELIVERY_SECONDS:
         raise StopAtOnce  # Schedulers repeat their signals, so only Ctrl-C counts twice.
+    _raise_pending()
+
+
+def _on_unraisable(previous: Callable[[Any], object], report: Any) -> None:
+    """Python drops an exception in a finalizer. An interrupt then waits for the next safe place, or the next signal."""
+    if isinstance(report.exc_value, Interrupted):
+        _state.pending = report.exc_value.number
+    else:
+        previous(report)
 
 
 def _raise_pending() -> None:
@@ -60,11 +71,14 @@ def handling() -> Iterator[None]:
         yield
         return
     previous = {number: signal.signal(number, _on_signal) for number in STOP_SIGNALS if _is_ours_to_handle(number)}
+    previous_hook = sys.unraisablehook
+    sys.unraisablehook = partial(_on_unraisable, previous_hook)
     _state.is_handling = True
     try:
         yield
     finally:
         _state.is_handling, _state.pending, _state.first_arrival = False, None, None
+        sys.unraisablehook = previous_hook
         for number, handler in previous.items():
             signal.signal(number, handler)
 
