@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import os
 import tempfile
@@ -66,6 +67,14 @@ def published_model(tmp_path_factory):
 def quick_vllm(tmp_path_factory):
     with quickly_starting_vllm(tmp_path_factory.mktemp("vllm")) as vllm:
         yield vllm
+
+
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """Tests that take 10 GB or more take turns, or two test processes could run the machine out of memory."""
+    with (tmp_path_factory.getbasetemp().parent / "much-memory.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture

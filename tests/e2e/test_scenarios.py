@@ -61,8 +61,10 @@ def weights_moved(output):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_a_scenario_trains_with_gdpos_advantages_and_a_sampler_in_sync(name, common_flags, tmp_path):
+def test_a_scenario_trains_with_gdpos_advantages_and_a_sampler_in_sync(name, common_flags, tmp_path, request):
     processes, prompts, weights, keys = SCENARIOS[name]
+    if keys is NO_LORA:
+        request.getfixturevalue("much_memory")
     flags = [*common_flags, *as_flags(keys | {"trl.reward_weights": weights, "output_dir": tmp_path})]
     launch = "--num-processes", processes, "--main-process-port", network.free_port()
     said = train_quickly(CONFIG, *launch, *flags)

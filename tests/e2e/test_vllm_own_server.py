@@ -24,6 +24,7 @@ def largest_gap(metrics):
     return max(row[key] for row in metrics for key in ("sampler/logprob_gap", "sampler/probe_gap"))
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_runs_side_by_side_stay_in_sync_and_leave_nothing_behind_however_they_end(project):
     endless = USE_VLLM | {"max_steps": 10_000, "lr_scheduler": "constant", "trl.temperature": 0.6}
     settings = {
