@@ -50,7 +50,8 @@ def measure(arguments):
         def forward_and_backward(length):
             tokens = random.Random(0).choices(range(1000), k=length)
             row = build_row([Segment(tokens[: length // 2], [tokens[length // 2 :]])], hardware.device)
-            policy(row, 1.0).logprobs.sum().backward()
+            with policy.learning():
+                policy(row, 1.0).logprobs.sum().backward()
 
         forward_and_backward(8)  # Gradients and lazy imports are not activations.
         _, activations = growth(lambda: forward_and_backward(arguments.tokens))
