@@ -84,8 +84,8 @@ def _delta_rule(in_chunks: Any, by_token: Any, *states: Tensor, mixer: Mixer | N
 def available_scans(hardware: Hardware) -> list[RowScan]:
     """Fastest first."""
     if hardware.device.type == "cuda" and hardware.dtype == torch.bfloat16:
-        return [tree_scan, prompt_first_scan]
-    return [prompt_first_scan]
+        return [tree_scan, branch_by_branch_scan]
+    return [branch_by_branch_scan]
 
 
 def convolve_row(convolve: Convolve, inputs: Tensor, reach: int, row: Row) -> Tensor:
@@ -95,7 +95,7 @@ def convolve_row(convolve: Convolve, inputs: Tensor, reach: int, row: Row) -> Te
     return outputs[0].index_select(0, own)
 
 
-def prompt_first_scan(scan: Scan, inputs: Sequence[Tensor], row: Row) -> Tensor:
+def branch_by_branch_scan(scan: Scan, inputs: Sequence[Tensor], row: Row) -> Tensor:
     """Runs on any device: each branch, and then all that go on from it as one batch."""
     return _scan_branches(scan, inputs, row)[0]
 

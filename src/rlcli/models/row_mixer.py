@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from rlcli.models.attention import Convolve, Scan
 from rlcli.models.kernels import Kernel, LayerOptions, Sequences, causal_mask, dense_kernel, for_every_head, sdpa_kernel
 from rlcli.models.recomputing import recomputable
-from rlcli.models.recurrence import RowScan, convolve_row, prompt_first_scan
+from rlcli.models.recurrence import RowScan, branch_by_branch_scan, convolve_row
 from rlcli.models.rows import Row, Tokens
 from rlcli.parallel.context import RowSlice
 
@@ -19,7 +19,7 @@ from rlcli.parallel.context import RowSlice
 @dataclass(frozen=True)
 class Kernels:
     attention: Kernel
-    scan: RowScan = prompt_first_scan
+    scan: RowScan = branch_by_branch_scan
     fuses: bool = False  # As `models/fusion.py` does.
     compiles: bool = False
 

@@ -211,6 +211,7 @@ def build_row(
     )
     if multiple_of or not targets:
         return row
-    if scored is None:
-        return replace(row, predicting=tensor(np.unique(np.concatenate(predictors))))
-    return replace(row, scored=tensor(scored), predicting=tensor(np.unique(np.concatenate(predictors)[scored])))
+    needed = np.concatenate(predictors)
+    if scored is not None:
+        row, needed = replace(row, scored=tensor(scored)), needed[scored]
+    return replace(row, predicting=tensor(np.unique(needed)))

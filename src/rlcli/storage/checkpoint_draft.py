@@ -17,7 +17,7 @@ from rlcli.storage.ownership import apply_umask, set_aside
 from rlcli.system.errors import RunError, first_line
 
 
-class Draft:
+class CheckpointDraft:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.folder = draft_of(path)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from rlcli.config.specs import OutputSpec
 from rlcli.reporting.logs import WARM_START, writing_to
-from rlcli.storage.checkpoint_draft import Draft
+from rlcli.storage.checkpoint_draft import CheckpointDraft
 from rlcli.storage.checkpoint_folders import STATE_FILE, Checksums, crc32, is_own, numbered, prune
 from rlcli.storage.export import Exporter
 from rlcli.storage.stored_groups import from_format_1
@@ -78,7 +78,7 @@ class Checkpointer:
     started_at: datetime
     input_fingerprints: dict[str, str]
     is_warm_start: bool = False
-    _draft: Draft | None = field(default=None, init=False)
+    _draft: CheckpointDraft | None = field(default=None, init=False)
     _writing: futures.Future[None] | None = field(default=None, init=False)
 
     def begin(self, folder: Path, step: int, stream: dict[str, Any], controls: Controls) -> Path:
@@ -104,7 +104,7 @@ class Checkpointer:
             "is_entropy_low": controls.is_entropy_low,
         }
         with interrupts.deferred():
-            draft = Draft(path)
+            draft = CheckpointDraft(path)
             with draft.begun() as hidden:
                 if self.exporter.has_adapter:  # So that peft and `lora_model_dir` can load the checkpoint too.
                     self.exporter.save_adapter(hidden)
