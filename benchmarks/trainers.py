@@ -51,14 +51,16 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def run_rlcli(settings, uses_onednn=True):
-    """Without oneDNN, a CPU multiplies with the library that TRL has, as a GPU does."""
+def run_rlcli(settings, is_tuned_for_cpu=True):
+    """Untuned, a CPU has the matrix library and the allocator that TRL has, as a GPU does."""
     from rlcli.commands.train import open_trainer
     from rlcli.config.loading import parse_config
     from rlcli.models import onednn
+    from rlcli.system import heap
 
-    if not uses_onednn:
+    if not is_tuned_for_cpu:
         onednn.CAPABILITY = None
+        heap.keep_freed_memory = lambda: None
     config = parse_config(settings)
     with open_trainer(config) as trainer:
         for _ in range(trainer.schedule.steps):

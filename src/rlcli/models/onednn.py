@@ -40,8 +40,8 @@ def _weight_first(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     rows = inputs.flatten(0, -2)
     if len(rows) > 2 * USUAL_ROWS:
         return linear(inputs, weight, bias)
-    filled = pad(rows, (0, 0, 0, -len(rows) % FLOATS_IN_A_VECTOR))
-    output = (weight @ filled.T).T[: len(rows)].contiguous().view(*inputs.shape[:-1], len(weight))
+    columns = pad(rows.T, (0, -len(rows) % FLOATS_IN_A_VECTOR)).contiguous()
+    output = (weight @ columns).T[: len(rows)].contiguous().view(*inputs.shape[:-1], len(weight))
     return output if bias is None else output.add_(bias)
 
 
