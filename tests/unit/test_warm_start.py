@@ -182,6 +182,12 @@ def test_rl_can_follow_a_finished_sft_run_in_its_folder_or_in_another(project):
         project.train({"resume_from_checkpoint": last, "output_dir": str(project.folder / "third")})
 
 
+def test_rl_that_follows_plain_sft_has_the_batch_size_of_its_own_config(project):
+    project.train(SFT)
+    project.train(WARM | RESUME | {"prompts_per_step": 3, "trl.num_generations": 2, "max_steps": 1})
+    assert len(project.read("rollouts")) == 3 * 2
+
+
 def test_a_checkpoint_of_rl_does_not_resume_as_plain_sft(project):
     project.train(WARM)
     assert "is from RL" in project.validate(WARM | RESUME | {"max_steps": 0})["errors"]

@@ -40,6 +40,8 @@ def with_adapters_own_settings(config: Config) -> Config:
 
 def with_stored_step_size(config: Config, checkpoint: Checkpoint) -> Config:
     """By default a step grows with the number of processes, which must not change a run halfway."""
+    if checkpoint.is_warm_start:  # RL has not begun, and after plain SFT the stored size is only a default.
+        return config
     stored = checkpoint.config["prompts_per_step"]
     if config.prompts_per_step not in (None, stored):
         log.warning(f"`prompts_per_step` stays {stored}, as in the checkpoint, and not {config.prompts_per_step}.")
