@@ -171,6 +171,22 @@ def test_a_reward_model_that_cannot_read_the_prompts_is_refused_without_its_weig
     assert cause in project.validate({"trl.reward_funcs": "judge", "datasets.0.system_prompt": "Hi"})["errors"]
 
 
+def test_a_per_group_reward_gets_one_group_in_each_call_of_the_probes_and_the_audit(project):
+    source = """
+def f(completions, group_id):
+    assert len(set(group_id)) == 1
+    return list(map(len, completions))
+"""
+    project.write("judge.py", source)
+    keys = {"trl.num_generations": 2, "trl.max_completion_length": 64}
+    whole = project.validate(keys | {"trl.reward_funcs": "judge.f"}, audit=True)
+    assert "AssertionError" in whole["errors"]
+
+    alone = project.validate(keys | {"trl.reward_funcs": [{"path": "judge.f", "per_group": True}]}, audit=True)
+    assert alone["valid"]
+    assert "padded" in [exploit["kind"] for exploit in alone["exploits"]]
+
+
 def test_a_reward_model_with_too_short_a_context_draws_a_warning(project):
     shape = AutoConfig.from_pretrained(project.config().base_model, num_labels=1, max_position_embeddings=16)
     for part in (shape, make_tokenizer()):

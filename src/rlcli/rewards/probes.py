@@ -12,7 +12,7 @@ from rlcli.data.prompts import as_chat
 from rlcli.data.renderer import CompletionDecoder, Renderer
 from rlcli.rewards.answers import SOME_ANSWER, final_part, written_answers
 from rlcli.rewards.forms import hinted_forms
-from rlcli.rewards.function import Reward
+from rlcli.rewards.function import Answer, Reward
 from rlcli.rewards.scoring import RewardWorker, make_call
 from rlcli.system.event_loop import EventLoop
 from rlcli.types import Completion, Episode, Group, Task, Turn
@@ -63,10 +63,20 @@ class ProbeScorer:
         """A reward may rely on whole groups, so they are filled up with repeats. Raises CallFailed."""
         endless, size = cycle(episodes), self._group_size
         groups = [Group(task, list(islice(endless, size)), number=n) for n in range(math.ceil(len(episodes) / size))]
-        answer = self._loop.wait_for(self._worker.answer(make_call(reward, groups, self._total_steps), self._timeout))
+        answers = self._loop.wait_for(self._answers(reward, groups))
+        if isinstance(answers, CallFailed):
+            raise answers
+        return [score for answer in answers for score in answer.scores][: len(episodes)]
+
+    async def _answers(self, reward: Reward, groups: Sequence[Group]) -> list[Answer] | CallFailed:
+        """The reward is called as a run will call it, since one with `per_group` may rely on getting one group."""
+        if reward.per_group:
+            calls = [make_call(reward, [group], self._total_steps) for group in groups]
+            return await self._worker.answer_each(calls, self._timeout)
+        answer = await self._worker.answer(make_call(reward, groups, self._total_steps), self._timeout)
         if isinstance(answer, CallFailed):
-            raise answer
-        return answer.scores[: len(episodes)]
+            return answer
+        return [answer]
 
     def close(self) -> None:
         try:
