@@ -182,10 +182,21 @@ def test_rl_can_follow_a_finished_sft_run_in_its_folder_or_in_another(project):
         project.train({"resume_from_checkpoint": last, "output_dir": str(project.folder / "third")})
 
 
-def test_rl_that_follows_plain_sft_has_the_batch_size_of_its_own_config(project):
+def test_rl_that_follows_plain_sft_has_the_batch_size_of_its_own_config(project, capsys):
     project.train(SFT)
     project.train(WARM | RESUME | {"prompts_per_step": 3, "trl.num_generations": 2, "max_steps": 1})
     assert len(project.read("rollouts")) == 3 * 2
+    assert "1 step of 3 prompts x 2 completions" in capsys.readouterr().out
+
+
+def test_a_warm_starts_rate_counts_as_changed_only_if_it_has_another_value(project, capsys):
+    project.train(SFT | {"learning_rate": 0.01})
+    project.train(WARM | RESUME | {"warm_start.learning_rate": 0.01})
+    assert "learning_rate" not in capsys.readouterr().out
+
+    project.train(SFT | {"learning_rate": 0.01, "overwrite_output_dir": True})
+    project.train(WARM | RESUME | {"warm_start.learning_rate": 0.02})
+    assert "learning_rate 0.01 -> 0.02" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_checkpoint_of_rl_does_not_resume_as_plain_sft(project):

@@ -39,6 +39,7 @@ from rlcli.system.errors import Problems
 from rlcli.system.scratch import clear_abandoned
 from rlcli.system.secrets import Secrets, remember_keys
 from rlcli.system.streams import surviving_lost_output
+from rlcli.system.text import counted
 from rlcli.trainer import Trainer
 from rlcli.training.tensor_store import stored_kinds
 from rlcli.types import OnStep
@@ -214,14 +215,15 @@ def _describe(run: Run, config: Config, trainer: Trainer) -> str:
     policy, report, schedule = trainer.exporter.policy.policy, resolve.report_spec(config), trainer.schedule
     trained = sum(parameter.numel() for parameter in policy.trained_parameters().values())
     where = f"{policy.hardware} ({policy.world.layout})" if policy.world.size > 1 else policy.hardware
-    steps = f"prompts x {config.trl.num_generations} completions, from {len(run.training):,} prompts"
+    size, group_size = schedule.prompts_per_step, config.trl.num_generations
+    batch = f"{counted(size, 'prompt')} x {group_size} completions, from {counted(len(run.training), 'prompt')}"
     if config.datasets[0].path == SEEDS:
-        steps = f"seeds x {config.trl.num_generations} episodes"
+        batch = f"{counted(size, 'seed')} x {group_size} episodes"
     if run.warm_start and not config.has_rl:
-        steps = f"examples, from {len(run.warm_start.examples):,}"
+        batch = f"{counted(size, 'example')}, from {len(run.warm_start.examples):,}"
     held_out = f", {len(run.evaluation):,} held out" if run.evaluation else ""
     teacher = f"\nThe teacher is {run.teacher.name}" if run.teacher and config.has_rl else ""
     return (
         f"Training {report.base_model} with {report.algorithm} on {where}: {report.tuning}, {trained:,} parameters\n"
-        f"{schedule.steps:,} steps of {schedule.prompts_per_step} {steps}{held_out}{teacher}"
+        f"{counted(schedule.steps, 'step')} of {batch}{held_out}{teacher}"
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlcli.reporting.logs import Row, is_number
 from rlcli.reporting.thumbnails import thumbnail_url
-from rlcli.system.text import content_as_text, shortened
+from rlcli.system.text import content_as_text, counted, shortened
 
 SPREAD_STEPS = 200
 LONGEST_TEXT = 12_000
@@ -103,7 +103,7 @@ def _transcript(row: Row) -> Iterator[list[str]]:
 
 
 def _note_on(turn: Row, is_trained: bool) -> str:
-    tokens = "1 token" if turn["tokens"] == 1 else f"{turn['tokens']:,} tokens"
+    tokens = counted(turn["tokens"], "token")
     parts = [tokens if is_trained else f"{tokens}, not trained"]
     if turn["stop_reason"] == "length":
         parts.append("cut off")

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from rlcli.reporting.terminal import show_section
-from rlcli.system.text import content_as_text, shortened
+from rlcli.system.text import content_as_text, counted, shortened
 
 LONGEST_PROMPT, LONGEST_VALUE = 3000, 300
 BAR_WIDTH = 32
@@ -69,7 +69,8 @@ def transcript_lines(messages: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _warm_start(facts: dict[str, Any]) -> Iterator[str]:
-    yield "{steps:,} steps of {examples_per_step} examples, from {examples:,} of up to {longest} tokens".format(**facts)
+    steps = f"{counted(facts['steps'], 'step')} of {counted(facts['examples_per_step'], 'example')}"
+    yield f"{steps}, from {facts['examples']:,} of up to {facts['longest']} tokens"
     yield f"What is trained of {facts['origin']}:"
     yield from map(_quoted, facts["trained_turns"])
 
@@ -107,13 +108,13 @@ def _lengths(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _plan(plan: dict[str, Any]) -> Iterator[str]:
-    steps = f"{plan['steps']:,} steps" if plan["steps"] else "steps"
+    steps = counted(plan["steps"], "step") if plan["steps"] else "steps"
     epochs = f" ({plan['epochs']:.2g} epochs)" if plan["epochs"] else ""
     if plan["steps"] == 0:
         yield "SFT: the warm start alone"
     else:
         yield (
-            f"{plan['algorithm']}: {steps} of {plan['prompts_per_step']} prompts x "
+            f"{plan['algorithm']}: {steps} of {counted(plan['prompts_per_step'], 'prompt')} x "
             f"{plan['num_generations']} completions of up to {plan['max_completion_length']} tokens{epochs}"
         )
     yield f"devices: {plan['devices']}; sampler: {plan['sampler']}"
@@ -138,7 +139,7 @@ def device_lines(plan: dict[str, Any]) -> Iterator[str]:
         sleep = ", asleep during the update" if server["sleeps"] else ""
         each = " each" if replicas > 1 else ""
         yield (
-            f"vLLM: {_counted(replicas, 'replica')} on {_counted(split, 'GPU')}{each}, "
+            f"vLLM: {counted(replicas, 'replica')} on {counted(split, 'GPU')}{each}, "
             f"with {server['memory_share']:.0%} of the memory and a cache of {server['cache_tokens']:,} tokens{sleep}"
         )
     if plan["weight_sync"]:
@@ -153,10 +154,6 @@ def device_lines(plan: dict[str, Any]) -> Iterator[str]:
             yield f"  {phase:<9}{_bar(first[phase], first['total_bytes'])}"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
 def _bar(use: dict[str, int], total_bytes: int) -> str:
     trainer, vllm = use["trainer_bytes"], use["vllm_bytes"]
     bar = ("T" * round(BAR_WIDTH * trainer / total_bytes)).ljust(round(BAR_WIDTH * (trainer + vllm) / total_bytes), "v")
@@ -166,7 +163,7 @@ def _bar(use: dict[str, int], total_bytes: int) -> str:
 
 def _process_count(count: dict[str, Any]) -> str:
     memory = f", at least {_gigabytes(size)} GB per GPU to train" if (size := count["gpu_memory_bytes"]) else ""
-    return f"--num-processes {count['processes']}: {count['prompts_per_step']} prompts per step{memory}"
+    return f"--num-processes {count['processes']}: {counted(count['prompts_per_step'], 'prompt')} per step{memory}"
 
 
 def _gigabytes(size: int) -> str:

@@ -17,6 +17,7 @@ from rlcli.reporting.excerpts import as_script_data, read_excerpts
 from rlcli.reporting.findings import way_on
 from rlcli.reporting.logs import ROLLOUTS, WARM_START, History, Row, mean_of, where_it_trained
 from rlcli.system.errors import UserError
+from rlcli.system.text import counted
 
 PAGE = Path(__file__).with_name("page")
 ROLLOUT_BYTES = 10_000_000  # Of all runs together.
@@ -130,9 +131,10 @@ def _config_data(spec: ReportSpec | None) -> dict[str, Any]:
         return {"planned": None, "about": "", "settings": []}
     settings, changed = spec.settings, spec.changed_settings
     planned = settings["max_steps"]
-    batch = f"{settings['prompts_per_step']} prompts x {settings['trl']['num_generations']} completions"
+    batch = f"{counted(settings['prompts_per_step'], 'prompt')} x {settings['trl']['num_generations']} completions"
     if spec.is_supervised:
-        planned, batch = settings["warm_start"]["max_steps"], f"{settings['warm_start']['examples_per_step']} examples"
+        planned = settings["warm_start"]["max_steps"]
+        batch = counted(settings["warm_start"]["examples_per_step"], "example")
     nested = {f"{key}.{k}": v for key, value in changed.items() if isinstance(value, dict) for k, v in value.items()}
     return {
         "planned": planned,

@@ -19,6 +19,7 @@ from rlcli.config.code_paths import is_model_path
 from rlcli.config.specs import FunctionSpec, RewardsSpec
 from rlcli.system.errors import UserError, user_traceback
 from rlcli.system.pictures import opened
+from rlcli.system.text import counted
 from rlcli.types import Image, Observations
 from rlcli.workers.host import then
 from rlcli.workers.importing import import_callable, with_variables
@@ -240,7 +241,7 @@ def _checked(result: Any, call: Call) -> list[float | None]:
     if not isinstance(result, Sequence) or isinstance(result, str | bytes | Mapping):
         raise refuse(f"a {type(result).__name__} ({result!r:.60})")
     if len(result) != len(call.origins):
-        raise refuse(f"{len(result)} value{'' if len(result) == 1 else 's'}")
+        raise refuse(counted(len(result), "value"))
     scores: list[float | None] = []
     for value, origin in zip(map(_without_arrays, result), call.origins, strict=True):
         if value is not None and (not isinstance(value, numbers.Real) or value in (math.inf, -math.inf)):

@@ -32,6 +32,7 @@ PRACTICAL = (
     *("pack_length", "pad_to_", "context_parallel", "fsdp_", "dp_", "ddp_", "gradient_checkpointing", "launcher"),
     *("ray.", "vllm.", "trl.vllm_server", "trl.log_", "use_tensorboard", "use_wandb", "wandb_", "rewards."),
     *("trl.vllm_enable_sleep_mode", "teacher.server", "load_best_", "early_stopping_", "torch_compile"),
+    "warm_start.learning_rate",  # A warm start's checkpoint has it as `learning_rate`, which is compared.
 )
 
 

@@ -8,6 +8,10 @@ def content_as_text(content: object) -> str:
     return "".join(block.get("text", "[image] ") if isinstance(block, dict) else str(block) for block in content)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def shortened(text: str, limit: int, marker: str = " [...] ") -> str:
     """Both ends stay, since a question opens a text, and an answer or an error closes it."""
     if len(text) <= limit:
