@@ -10,6 +10,6 @@ shift
 
 test -d "$environment" || uv venv --quiet --python "${PYTHON:-python3}" "$environment"
 grep -vE '^(torch|transformers|tokenizers|huggingface_hub)==' constraints.txt | cat - "$pins" >"$environment/pins.txt"
-uv pip install --quiet --python "$environment" --constraint "$environment/pins.txt" --editable ".[dev]"
+uv pip install --quiet --python "$environment" --constraint "$environment/pins.txt" --editable ".[dev,vision]"
 uv pip install --quiet --python "$environment" --constraint "$environment/pins.txt" --no-deps openenv
 OMP_NUM_THREADS=1 "$environment/bin/pytest" "$@"

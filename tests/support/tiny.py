@@ -1,6 +1,7 @@
 """Tiny random models and a byte tokenizer, built from configs without any download."""
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -55,6 +56,9 @@ PACKED = {
     "gpt_oss": MIXED | UNBALANCED | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 FALLBACK = {"mamba": {"state_size": 4, "initializer_range": 0.1}, "bloom": {}}
+IS_OLDEST_TRANSFORMERS = transformers.__version__.startswith("5.17.")
+if IS_OLDEST_TRANSFORMERS:  # Its LFM2 passes no options on to its convolutions, so they cannot follow a row.
+    FALLBACK["lfm2"] = PACKED.pop("lfm2")
 ARCHITECTURES = PACKED | FALLBACK
 # transformers keeps this one's router in float32.
 OTHERS = {"glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}}

@@ -14,7 +14,7 @@ from tests.support.batches import CPU, LORA, make_config, make_policy, make_samp
 from tests.support.published import MODELS
 from tests.support.recorders import AS_ON_A_GPU
 from tests.support.replay import write_pictures
-from tests.support.tiny import make_tokenizer
+from tests.support.tiny import IS_OLDEST_TRANSFORMERS, make_tokenizer
 
 PACE = replace(AS_ON_A_GPU, tokens_per_read=4)
 PREFIX = list(range(100, 170))
@@ -56,7 +56,8 @@ def test_replayed_steps_draw_the_tokens_of_plain_ones(name, published_model, cap
     replaying, plain, _ = samplers(make_config(published_model(name)))
     asked = requests(() if name == "phi3" else PREFIX)  # Some of these pass LongRoPE's switch.
     assert_alike(replaying.sample(asked), plain.sample(asked))
-    assert (NOTE in caplog.text, replaying.graphs.replays > 20) == (False, True), caplog.text
+    falls_back = name == "phi3" and IS_OLDEST_TRANSFORMERS  # There LongRoPE reads the positions on the host.
+    assert (NOTE in caplog.text, replaying.graphs.replays > 20) == (falls_back, not falls_back), caplog.text
 
 
 def test_replays_follow_the_penalty_the_cuts_and_the_likeliest_tokens(tiny_model):
