@@ -14,6 +14,7 @@ from tests.support.layout_worker import run_case
 from tests.support.plain import relative_error
 from tests.support.published import MODELS, MULTIMODAL
 from tests.support.runs import ROOT
+from tests.support.tiny import IS_OLDEST_TRANSFORMERS
 
 SHARDED = {"fsdp_config": {}}
 FRUGAL = {"fsdp_config": {"offload_params": True, "activation_checkpointing": True, "reshard_after_forward": False}}
@@ -100,6 +101,8 @@ PAIRS += [(layout, case) for layout in ("2 sharded", "2 replicated x 2 sharded")
 PAIRS += [("2 sharded", case) for case in KEEPING_ON_TWO] + [("2 replicated", "qwen3_vl")]
 PAIRS += [("2 replicated", "nothing kept"), ("2 replicated", "lora kept"), ("2 context x 2 sharded", "lora kept")]
 PAIRS += [("2 context", "kept between updates"), ("3 sharded", "gradients kept")]
+if IS_OLDEST_TRANSFORMERS:  # It keeps no router in float32.
+    PAIRS = [(layout, case) for layout, case in PAIRS if "float32 router" not in case]
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +194,7 @@ def test_an_update_gathers_the_trained_weights_and_their_reference_once_and_no_f
     assert result["collectives"]["gather_bytes"] == 2 * result["change"].nbytes
 
 
+@pytest.mark.skipif(IS_OLDEST_TRANSFORMERS, reason="this transformers keeps no router in float32")
 def test_a_router_that_the_model_keeps_in_float32_is_gathered_in_float32(results_on):
     assert results_on(2)["2 sharded", "float32 router"]["router_dtypes"] == {"torch.float32"}
 

@@ -24,5 +24,6 @@ class Collectives(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
     def _count(self, kind, tensor, group):
-        if ProcessGroup.unbox(group).size() > 1:
+        # Newer versions of torch gather pickled objects, such as metrics, with the same operator.
+        if tensor.is_floating_point() and ProcessGroup.unbox(group).size() > 1:
             self.counts.update({f"{kind}s": 1, f"{kind}_bytes": tensor.nbytes})
