@@ -6,6 +6,7 @@ from importlib import import_module
 import pytest
 
 from rlcli.models import onednn
+from rlcli.system import heap
 from tests.support.runs import ROOT
 
 
@@ -22,7 +23,8 @@ def test_a_benchmark_finds_what_it_imports(name):
 def test_the_comparison_with_trl_prints_a_row_for_each_trainer_and_the_floor(tmp_path, monkeypatch, capsys):
     benchmark = import_module("against_trl")
     monkeypatch.setattr(benchmark, "in_new_process", lambda function, *arguments: function(*arguments))
-    monkeypatch.setattr(onednn, "CAPABILITY", onednn.CAPABILITY)  # The benchmark turns it off.
+    monkeypatch.setattr(onednn, "CAPABILITY", onednn.CAPABILITY)  # The benchmark turns these off.
+    monkeypatch.setattr(heap, "keep_freed_memory", heap.keep_freed_memory)
     monkeypatch.setitem(benchmark.NEW_TOKENS, "short", 4)
     workload = {"model": "random-tiny", "data": "random", "workloads": ["short"], "variants": ["lora"]}
     benchmark.compare(Namespace(**workload, steps=1, micro_batches=[8], without_trl=False), str(tmp_path))

@@ -54,9 +54,10 @@ def test_an_update_through_onednn_equals_torchs_own(tiny_model, name, keys, requ
 
 
 @pytest.mark.parametrize("rows", [1, 13, 16, 100])
-def test_a_frozen_layer_without_onednn_is_torchs_own(rows, monkeypatch):
+@pytest.mark.parametrize("width", [48, 192])
+def test_a_frozen_layer_without_onednn_is_torchs_own(width, rows, monkeypatch):
     monkeypatch.setattr(onednn, "CAPABILITY", None)
-    layer, inputs = torch.nn.Linear(64, 48).requires_grad_(False), torch.randn(1, rows, 64)
+    layer, inputs = torch.nn.Linear(64, width).requires_grad_(False), torch.randn(1, rows, 64)
     torch.testing.assert_close(onednn.frozen_linear(layer.weight, layer.bias)(inputs), layer(inputs))
 
 

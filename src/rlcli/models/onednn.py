@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlcli.models.hardware import Hardware
@@ -19,7 +19,7 @@ from rlcli.models.hardware import Hardware
 CAPABILITY = torch.backends.cpu.get_cpu_capability() if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
 HAS_BFLOAT16 = bool(CAPABILITY and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 NARROWEST_MODEL, SMALLEST_SIDE = 256, 32  # Below these, the calls cost more than they save.
-USUAL_ROWS, FLOATS_IN_A_VECTOR = 16, 8
+USUAL_ROWS, BLOCK = 16, 64
 
 aten = torch.ops.aten
 PRODUCTS = aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default
@@ -30,18 +30,19 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
     if not _suits(weight):
         return lambda inputs: linear(inputs, weight, bias)
     if CAPABILITY not in ("AVX2", "AVX512"):
-        return lambda inputs: _weight_first(inputs, weight, bias)
+        return lambda inputs: _in_blocks(inputs, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
     return lambda inputs: _linear(inputs, packed, bias)
 
 
-def _weight_first(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a few rows, MKL is faster with the weight as the left factor, if the rows fill its vectors."""
+def _in_blocks(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a few rows, MKL is faster on a batch of narrow blocks of the weight than on the whole."""
     rows = inputs.flatten(0, -2)
-    if len(rows) > 2 * USUAL_ROWS:
+    if len(rows) > 2 * USUAL_ROWS or len(weight) % BLOCK:
         return linear(inputs, weight, bias)
-    columns = pad(rows.T, (0, -len(rows) % FLOATS_IN_A_VECTOR)).contiguous()
-    output = (weight @ columns).T[: len(rows)].contiguous().view(*inputs.shape[:-1], len(weight))
+    blocks = weight.unflatten(0, (-1, BLOCK))
+    by_block = torch.bmm(rows.expand(len(blocks), -1, -1), blocks.mT)
+    output = by_block.transpose(0, 1).reshape(*inputs.shape[:-1], len(weight))
     return output if bias is None else output.add_(bias)
 
 
