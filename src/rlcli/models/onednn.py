@@ -19,7 +19,8 @@ from rlcli.models.hardware import Hardware
 CAPABILITY = torch.backends.cpu.get_cpu_capability() if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None
 HAS_BFLOAT16 = bool(CAPABILITY and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 NARROWEST_MODEL, SMALLEST_SIDE = 256, 32  # Below these, the calls cost more than they save.
-USUAL_ROWS, BLOCK = 16, 64
+USUAL_ROWS = 16
+OUTPUTS_PER_BLOCK = 64
 
 aten = torch.ops.aten
 PRODUCTS = aten.mm.default, aten.mm.out, aten.addmm.default, aten.addmm_.default
@@ -38,9 +39,9 @@ def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Ten
 def _in_blocks(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a few rows, MKL is faster on a batch of narrow blocks of the weight than on the whole."""
     rows = inputs.flatten(0, -2)
-    if len(rows) > 2 * USUAL_ROWS or len(weight) % BLOCK:
+    if len(rows) > 2 * USUAL_ROWS or len(weight) % OUTPUTS_PER_BLOCK:
         return linear(inputs, weight, bias)
-    blocks = weight.unflatten(0, (-1, BLOCK))
+    blocks = weight.unflatten(0, (-1, OUTPUTS_PER_BLOCK))
     by_block = torch.bmm(rows.expand(len(blocks), -1, -1), blocks.mT)
     output = by_block.transpose(0, 1).reshape(*inputs.shape[:-1], len(weight))
     return output if bias is None else output.add_(bias)

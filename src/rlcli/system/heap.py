@@ -1,15 +1,16 @@
-"""Decide when the host's freed memory goes back to the operating system. Only glibc takes such orders."""
+"""Decide when the host's freed memory goes back to the operating system. Without glibc, this does nothing."""
 
 import ctypes
 import platform
 
 # The options of mallopt(3).
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-NEVER, LARGEST_IN_HEAP = -1, 32 * 2**20
+NEVER = -1
+LARGEST_IN_HEAP = 32 * 2**20  # Bytes. glibc allows no more.
 
 
 def keep_freed_memory() -> None:
-    """Until it is released. Otherwise most new tensors get fresh pages, whose faults cost more than the arithmetic."""
+    """Let new tensors reuse freed memory, in the whole process. Each fresh page would cost a page fault."""
     if libc := _glibc():
         libc.mallopt(M_TRIM_THRESHOLD, NEVER)
         libc.mallopt(M_MMAP_THRESHOLD, LARGEST_IN_HEAP)
