@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -60,7 +61,7 @@ def run_rlcli(settings, is_tuned_for_cpu=True):
 
     if not is_tuned_for_cpu:
         onednn.CAPABILITY = None
-        heap.keep_freed_memory = lambda: None
+        heap.keeping_freed_memory = nullcontext
     config = parse_config(settings)
     with open_trainer(config) as trainer:
         for _ in range(trainer.schedule.steps):

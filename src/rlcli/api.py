@@ -54,9 +54,10 @@ def train(
         with _stopping_the_run_on_failure(on_step) as relay:
             launch(config, num_processes, Nodes(num_nodes, node_rank, main_process_ip, main_process_port), relay)
     else:
+        from rlcli.commands.memory import run_and_free
         from rlcli.commands.train import run_process
 
-        run_process(config, on_step)
+        run_and_free(run_process, config, on_step)
     return Path(config.output_dir).expanduser()
 
 
@@ -82,11 +83,12 @@ def validate(
 def pilot(config: ConfigLike, *, prompts: int = 16) -> dict[str, Any]:
     """Sample and score without training, and return what `rlcli pilot --json` prints."""
     from rlcli.commands import findings, pilot
+    from rlcli.commands.memory import run_and_free
 
     settings = _as_config(config)
     _require_positive(prompts=prompts)
     with _as_a_command(settings):
-        return findings.as_json(pilot.pilot(settings, prompts))
+        return findings.as_json(run_and_free(pilot.pilot, settings, prompts))
 
 
 def evaluate(
@@ -100,24 +102,26 @@ def evaluate(
 ) -> dict[str, Any]:
     """What `rlcli eval --json` prints. `config` may also be a run's folder."""
     from rlcli.commands import evaluate, findings, results
+    from rlcli.commands.memory import run_and_free
 
     settings, within = _as_run(config)
     _require_positive(samples=samples, temperature=temperature or None)
     results.require_held_out_data(settings, settings.output_dir)
     with _as_a_command(settings) as console:
         settings, name = results.with_sampling(settings, samples, temperature), os.fspath(model) if model else within
-        return findings.as_json(evaluate.compare(settings, name, base, pass_score, console))
+        return findings.as_json(run_and_free(evaluate.compare, settings, name, base, pass_score, console))
 
 
 def merge(config: ConfigLike, *, lora_model_dir: str | os.PathLike[str] | None = None) -> Path:
     """Merge the trained adapter into its base model, and return that folder. `config` may also be a run's folder."""
+    from rlcli.commands.memory import run_and_free
     from rlcli.commands.merge import merge_adapter
     from rlcli.commands.results import adapter_to_merge
 
     settings, within = _as_run(config)
     named = lora_model_dir or within
     with _as_a_command(settings):
-        return merge_adapter(settings, adapter_to_merge(settings, Path(named) if named else None))
+        return run_and_free(merge_adapter, settings, adapter_to_merge(settings, Path(named) if named else None))
 
 
 def _as_config(config: ConfigLike) -> Config:

@@ -24,7 +24,7 @@ def test_the_comparison_with_trl_prints_a_row_for_each_trainer_and_the_floor(tmp
     benchmark = import_module("against_trl")
     monkeypatch.setattr(benchmark, "in_new_process", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(onednn, "CAPABILITY", onednn.CAPABILITY)  # The benchmark turns these off.
-    monkeypatch.setattr(heap, "keep_freed_memory", heap.keep_freed_memory)
+    monkeypatch.setattr(heap, "keeping_freed_memory", heap.keeping_freed_memory)
     monkeypatch.setitem(benchmark.NEW_TOKENS, "short", 4)
     workload = {"model": "random-tiny", "data": "random", "workloads": ["short"], "variants": ["lora"]}
     benchmark.compare(Namespace(**workload, steps=1, micro_batches=[8], without_trl=False), str(tmp_path))

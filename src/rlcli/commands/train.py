@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import cast
 
@@ -34,7 +34,7 @@ from rlcli.storage.claim import Claim
 from rlcli.storage.fingerprints import fingerprint_inputs
 from rlcli.storage.ownership import Record
 from rlcli.storage.run_prompts import write_run_prompts
-from rlcli.system import interrupts
+from rlcli.system import heap, interrupts
 from rlcli.system.errors import Problems
 from rlcli.system.scratch import clear_abandoned
 from rlcli.system.secrets import Secrets, remember_keys
@@ -58,8 +58,9 @@ def run_process(config: Config, on_step: OnStep | None = None) -> None:
         else:
             silence_this_process()
             with interrupts.deferred():  # The leader decides when to stop.
-                build.build_engine(world.share(cast(build.EngineSpec, None)), world)
-                world.follow()
+                engine = build.build_engine(world.share(cast(build.EngineSpec, None)), world)
+                with _heap_for(engine.policy.policy):
+                    world.follow()
 
 
 @contextmanager
@@ -82,6 +83,7 @@ def open_trainer(
 
         parts = build.start(run, devices, world, output.folder, stack, wrap_sampler)
         policy = parts.engine.policy.policy
+        stack.enter_context(_heap_for(policy))
         if policy.is_compiled or _may_run_out_of_memory(devices, policy):
             _rehearse(run, parts.engine)
         # vLLM's noise floor comes from weights that no sync can have got wrong.
@@ -108,6 +110,10 @@ def open_trainer(
             say(console, _describe(run, run.config, trainer))
         with trainer.reporter.started():
             yield trainer
+
+
+def _heap_for(policy: Policy) -> AbstractContextManager[None]:
+    return heap.keeping_freed_memory() if policy.hardware.device.type == "cpu" else nullcontext()
 
 
 def _run_warm_start(stages: Stages, claim: Claim) -> None:

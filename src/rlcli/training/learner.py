@@ -21,7 +21,6 @@ from rlcli.models.onednn import fast_products
 from rlcli.models.policy import Policy
 from rlcli.models.shape import Shape
 from rlcli.parallel.world import leader_keeps_first_argument
-from rlcli.system import heap
 from rlcli.system.seeds import Purpose, derive_seed
 from rlcli.training.micro_batch import MicroBatch, make_micro_batch
 from rlcli.training.objective import Objective, TokenCounts
@@ -69,8 +68,6 @@ class Learner:
         self._temperature = spec.loss.temperature
         self._pack_length = spec.pack_length if policy.shares_prompts else 0
         self._has_dropout = policy.has_dropout
-        if policy.hardware.device.type == "cpu":
-            heap.keep_freed_memory()
 
     @leader_keeps_first_argument
     def update(self, minibatches: list[Minibatch], step: int) -> Metrics:
