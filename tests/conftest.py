@@ -71,7 +71,7 @@ def quick_vllm(tmp_path_factory):
 
 @pytest.fixture
 def much_memory(tmp_path_factory):
-    """Tests that take 10 GB or more take turns, or two test processes could run the machine out of memory."""
+    """Tests that take 8 GB or more take turns, or two test processes could run the machine out of memory."""
     with (tmp_path_factory.getbasetemp().parent / "much-memory.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -25,7 +25,8 @@ def largest_gap(metrics):
 
 
 @pytest.mark.usefixtures("much_memory")
-def test_runs_side_by_side_stay_in_sync_and_leave_nothing_behind_however_they_end(project):
+def test_runs_side_by_side_stay_in_sync_and_leave_nothing_behind_however_they_end(project, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")  # GiB for each of the three servers.
     endless = USE_VLLM | {"max_steps": 10_000, "lr_scheduler": "constant", "trl.temperature": 0.6}
     settings = {
         signal.SIGINT: LORA | {"trl.top_k": 20, "trl.top_p": 0.9},

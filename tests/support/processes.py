@@ -6,6 +6,9 @@ import psutil
 
 from tests.support.runs import RLCLI
 
+# Starts a command. If the test process is killed, an endless run or a server would otherwise starve the other tests.
+DYING_WITH_US = "setpriv", "--pdeathsig=KILL"
+
 
 def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
@@ -33,8 +36,9 @@ def assert_all_end(processes, seconds=15):
 @contextmanager
 def running(log, *arguments, prefix=(), **options):
     """The `rlcli` command in the background, printing to the file `log`."""
+    command = [*prefix, *DYING_WITH_US, RLCLI, *map(str, arguments)]
     with log.open("w") as output:
-        process = subprocess.Popen([*prefix, RLCLI, *map(str, arguments)], stdout=output, stderr=output, **options)
+        process = subprocess.Popen(command, stdout=output, stderr=output, **options)
     try:
         yield process
     finally:

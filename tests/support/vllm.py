@@ -12,7 +12,7 @@ import pytest
 
 from rlcli.config.resolve import model_spec, server_spec
 from rlcli.sampling.vllm.command import ServeCommand
-from tests.support.processes import wait_for
+from tests.support.processes import DYING_WITH_US, wait_for
 from tests.support.runs import ROOT
 
 EXECUTABLE = ROOT / ".venv-vllm/bin/vllm"
@@ -50,7 +50,7 @@ def quickly_starting_vllm(folder):
     command = [str(EXECUTABLE.with_name("python")), str(IN_VLLM / "forking.py"), str(address)]
     executable.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     executable.chmod(0o755)
-    with subprocess.Popen(command) as parent:
+    with subprocess.Popen([*DYING_WITH_US, *command]) as parent:
         try:
             wait_for(lambda: address.exists() or parent.poll() is not None)
             yield SimpleNamespace(executable=str(executable), pid=parent.pid)
