@@ -36,6 +36,7 @@ def address(teacher, quick_vllm):
         yield f"127.0.0.1:{port}"
     finally:
         server.stop()
+    assert network.can_bind(network.LOOPBACK, port), "a restart would find the port in use"
 
 
 def answers(port):

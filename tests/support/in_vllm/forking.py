@@ -1,7 +1,7 @@
 """Real vLLM that starts in seconds. One process imports it, and each `vllm serve` is a fork of that process.
 
 python forking.py SOCKET             waits for commands
-python forking.py SOCKET serve ...   stands in for the `vllm` command, and ends when its server does
+python forking.py SOCKET serve ...   stands in for the `vllm` command, and ends when its server and workers have
 """
 
 import importlib
@@ -24,7 +24,10 @@ def stand_in(address, arguments):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [json.dumps([arguments, dict(os.environ)]).encode()], [1, 2])
-        sys.exit(ord(connection.recv(1) or b"\1"))
+        signal.signal(signal.SIGTERM, lambda *_: connection.shutdown(socket.SHUT_WR))
+        # The workers inherit the connection as they do the server's port, so it ends only when the port is free.
+        status = connection.makefile("rb").read()
+        sys.exit(ord(status or b"\1"))
 
 
 def wait_for_commands(address):
