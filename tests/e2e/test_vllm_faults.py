@@ -115,12 +115,13 @@ def test_a_missing_vllm_is_named_with_the_ways_on(project, monkeypatch):
     assert "vllm" not in sys.modules
 
 
-def test_a_request_that_a_dying_server_leaves_hanging_is_given_up_at_once(monkeypatch, loop):
+@pytest.mark.parametrize(("method", "route"), [("post", "/v1/load_lora_adapter"), ("get", "/rlcli/checksums")])
+def test_a_request_that_a_dying_server_leaves_hanging_is_given_up_at_once(monkeypatch, loop, method, route):
     monkeypatch.setattr(client, "HEALTH_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads:
         ours = client.VllmClient(ServerRecord(*listener.getsockname()), timeout=600, loop=loop)
-        request = threads.submit(ours.post, "/v1/load_lora_adapter")
+        request = threads.submit(getattr(ours, method), route, adapter="step-3")
         with listener.accept()[0]:
             listener.close()
-            with pytest.raises(client.ServerDown, match="stopped during /v1/load_lora_adapter"):
+            with pytest.raises(client.ServerDown, match=f"stopped during {route}$"):
                 request.result(60)

@@ -66,20 +66,23 @@ class VllmClient:
         return self.loop.run(self._is_healthy())
 
     def get(self, route: str, **parameters: Any) -> Any:
-        return _json(self.loop.run(self._send("GET", _with_query(route, parameters), self.timeout)))
+        return self._call("GET", route, parameters, self.timeout)
 
     def post(self, route: str, body: Any = None, extra_seconds: float = 0, **parameters: Any) -> Any:
-        async def check_alive() -> None:
-            """If its engine dies, vLLM stops listening but leaves the request hanging."""
-            try:
-                await self._request("GET", "/health", HEALTH_SECONDS)
-            except aiohttp.ClientConnectorError:
-                raise ServerDown(f"vLLM at {self.url} stopped during {route}") from None
-            except TRANSPORT_ERRORS:
-                pass  # It is only busy.
+        return self._call("POST", route, parameters, self.timeout + extra_seconds, body)
 
-        sending = self._send("POST", _with_query(route, parameters), self.timeout + extra_seconds, body)
-        return _json(self.loop.run(_watched(sending, check_alive, HEALTH_SECONDS)))
+    def _call(self, method: str, route: str, parameters: dict[str, Any], seconds: float, body: Any = None) -> Any:
+        sending = self._send(method, _with_query(route, parameters), seconds, body)
+        return _json(self.loop.run(_watched(sending, lambda: self._check_alive(route), HEALTH_SECONDS)))
+
+    async def _check_alive(self, waiting_route: str) -> None:
+        """If its engine dies, vLLM stops listening but leaves the request hanging."""
+        try:
+            await self._request("GET", "/health", HEALTH_SECONDS)
+        except aiohttp.ClientConnectorError:
+            raise ServerDown(f"vLLM at {self.url} stopped during {waiting_route}") from None
+        except TRANSPORT_ERRORS:
+            pass  # It is only busy.
 
     async def complete(
         self,
