@@ -38,9 +38,10 @@ SCENARIOS = {
 
 
 @pytest.fixture(scope="module")
-def common_flags(tmp_path_factory):
+def common_flags(tmp_path_factory, quick_vllm):
     folder = tmp_path_factory.mktemp("scenarios")
-    keys = {"vllm.executable": EXECUTABLE, "datasets.0.path": REAL_DATA or write_word_problems(folder / "problems")}
+    keys = {"vllm.executable": EXECUTABLE if REAL_DATA else quick_vllm.executable}
+    keys["datasets.0.path"] = REAL_DATA or write_word_problems(folder / "problems")
     flags = as_flags(keys | ({} if REAL_DATA else {"trl.max_completion_length": 8}))
     with nullcontext() if REAL_DATA else running(folder / "serve.log", "vllm-serve", CONFIG, *flags):
         wait_for(lambda: REAL_DATA or registry.records())

@@ -59,18 +59,21 @@ def test_runs_side_by_side_stay_in_sync_and_leave_nothing_behind_however_they_en
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_a_server_that_dies_is_restarted_and_the_step_is_redone(project, lag):
+def test_a_server_that_dies_is_restarted_and_the_step_is_redone(project, quick_vllm, lag):
     project.write(
         "saboteur.py",
-        "import psutil\n"
+        "import contextlib, os, pathlib, re, signal\n"
         "def kill_engine(completions, trainer_state):\n"
-        "    for process in psutil.Process().children(recursive=True):\n"
-        "        if trainer_state.global_step == 1 and 'EngineCore' in ' '.join(process.cmdline()):\n"
-        "            process.kill()\n"
+        "    if trainer_state.global_step == 1:\n"
+        f"        log = pathlib.Path('{project.output}/vllm.log').read_text()\n"
+        "        with contextlib.suppress(ProcessLookupError):\n"
+        "            os.kill(int(re.search(r'EngineCore pid=(\\d+)', log)[1]), signal.SIGKILL)\n"
         "    return [0] * len(completions)\n",
     )
     keys = {"trl.reward_funcs": "[rewards.letters, saboteur.kill_engine]", "max_steps": 4, "rewards.workers": 0}
     keys |= {"rollout.async_steps": lag}
+    if lag:  # The other case restarts the stock command, which takes a minute longer.
+        keys["vllm.executable"] = quick_vllm.executable
     result = run_command("train", project.config_path, *as_flags(USE_VLLM | LORA | keys))
     assert result.returncode == 0, result.stderr
     assert "Restarting it (1 of 3)" in result.stdout

@@ -249,7 +249,7 @@ def test_eval_scores_a_checkpoint_and_the_base_as_the_built_in_sampler_does(read
     assert served["model"]["rewards"] != served["base"]["rewards"]
 
 
-def test_two_servers_share_the_groups_and_are_both_kept_in_sync(ready, project):
+def test_two_servers_share_the_groups_and_are_both_kept_in_sync(ready, project, quick_vllm):
     def completions_made(port):
         text = httpx.get(f"http://127.0.0.1:{port}/metrics", headers=ready.http.headers).text
         return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", text, re.M)[1])
@@ -258,7 +258,8 @@ def test_two_servers_share_the_groups_and_are_both_kept_in_sync(ready, project):
     keys = LARGE_UPDATES | {"vllm.servers": [f"127.0.0.1:{port}" for port in ports], "prompts_per_step": 3}
     with pytest.raises(rlcli.UserError, match=f"nothing listens at 127.0.0.1:{ports[1]}"):
         project.train(keys)
-    with running(log, "vllm-serve", project.config_path, "--port", ports[1], *as_flags(USE_VLLM | LORA)) as second:
+    flags = as_flags(USE_VLLM | LORA | {"vllm.executable": quick_vllm.executable})
+    with running(log, "vllm-serve", project.config_path, "--port", ports[1], *flags) as second:
         wait_for_text(second, log, "vLLM is ready")
         for kind in ("lora", "full"):
             before = list(map(completions_made, ports))
