@@ -5,7 +5,6 @@ GSM8K's train.jsonl, each runs at full length on that data, and starts its own s
 """
 
 import os
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -39,12 +38,14 @@ SCENARIOS = {
 
 @pytest.fixture(scope="module")
 def common_flags(tmp_path_factory, quick_vllm):
+    if REAL_DATA:
+        yield as_flags({"vllm.executable": EXECUTABLE, "datasets.0.path": REAL_DATA})
+        return
     folder = tmp_path_factory.mktemp("scenarios")
-    keys = {"vllm.executable": EXECUTABLE if REAL_DATA else quick_vllm.executable}
-    keys["datasets.0.path"] = REAL_DATA or write_word_problems(folder / "problems")
-    flags = as_flags(keys | ({} if REAL_DATA else {"trl.max_completion_length": 8}))
-    with nullcontext() if REAL_DATA else running(folder / "serve.log", "vllm-serve", CONFIG, *flags):
-        wait_for(lambda: REAL_DATA or registry.records())
+    keys = {"vllm.executable": quick_vllm.executable, "datasets.0.path": write_word_problems(folder / "problems")}
+    flags = as_flags(keys | {"trl.max_completion_length": 8})
+    with running(folder / "serve.log", "vllm-serve", CONFIG, *flags):
+        wait_for(registry.records)
         yield flags
 
 

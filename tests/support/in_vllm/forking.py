@@ -24,6 +24,7 @@ def stand_in(address, arguments):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         socket.send_fds(connection, [json.dumps([arguments, dict(os.environ)]).encode()], [1, 2])
+        # Hanging up our half tells `serve` to end the server, and leaves us here to wait for that.
         signal.signal(signal.SIGTERM, lambda *_: connection.shutdown(socket.SHUT_WR))
         # The workers inherit the connection as they do the server's port, so it ends only when the port is free.
         status = connection.makefile("rb").read()
